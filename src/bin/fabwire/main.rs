@@ -1,0 +1,53 @@
+//! The `fabwire` command.
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+
+/// RDMA transport on libfabric: inspect it, measure it and check it.
+#[derive(Parser)]
+#[command(name = "fabwire", version)]
+enum Command {
+    /// Print a shell's completion script
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+/// Prints the library's warnings on standard error.
+struct Warnings;
+
+impl log::Log for Warnings {
+    fn enabled(&self, metadata: &log::Metadata) -> bool {
+        metadata.level() <= log::Level::Warn
+    }
+
+    fn log(&self, record: &log::Record) {
+        if self.enabled(record.metadata()) {
+            eprintln!("fabwire: warning: {}", record.args());
+        }
+    }
+
+    fn flush(&self) {}
+}
+
+fn run(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Completions { shell } => {
+            let out = &mut std::io::stdout();
+            clap_complete::generate(shell, &mut Command::command(), "fabwire", out);
+            Ok(ExitCode::SUCCESS)
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    if log::set_logger(&Warnings).is_ok() {
+        log::set_max_level(log::LevelFilter::Warn);
+    }
+    run(Command::parse()).unwrap_or_else(|error| {
+        eprintln!("fabwire: error: {error:#}");
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,250 @@
+//! The narrow trait through which the engine reaches one endpoint, real or simulated.
+
+use std::os::fd::RawFd;
+use std::ptr::NonNull;
+
+use crate::error::{Error, Result};
+
+/// The longest endpoint address that fits a handle.
+pub(crate) const MAX_ADDRESS_LEN: usize = 56;
+
+/// The most buffers that one write may gather.
+pub(crate) const MAX_WRITE_PARTS: usize = 4;
+
+/// Where a range of memory lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// Ordinary memory, which the CPU may read and write.
+    Host,
+    /// Memory of a CUDA device. The CPU never touches it.
+    Cuda,
+    /// Memory of a CUDA device, exported as a dma-buf. The CPU never touches it.
+    DmaBuf {
+        /// The dma-buf. It may be closed once the registration has returned.
+        fd: RawFd,
+        /// Where the range starts within the dma-buf.
+        offset: u64,
+    },
+}
+
+/// What may be done with a registered range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Access {
+    /// It is only read, as the source of sends.
+    Send,
+    /// It may be sent from and received into.
+    SendAndReceive,
+}
+
+/// What the engine must know about an endpoint. Provider names stay out of the engine.
+#[derive(Clone, Debug)]
+pub(crate) struct Capabilities {
+    /// The provider's name. Peers must agree on it.
+    pub provider: String,
+    /// The longest send, and the longest write, that may be injected.
+    pub inject_size: usize,
+    /// The longest packet worth sending: the provider's maximum, or less where a longer
+    /// send takes a slower route.
+    pub packet_size: usize,
+    /// The longest write.
+    pub max_write_size: usize,
+    /// How many buffers one write may gather and scatter, from 1 to [`MAX_WRITE_PARTS`].
+    /// 1 where gathering gains nothing.
+    pub write_parts: usize,
+    /// How many receives may be posted at once.
+    pub receive_depth: usize,
+    /// Whether writes can carry 4 bytes of remote CQ data, reported with their true length.
+    pub write_data: bool,
+    /// Whether [`MemoryKind::Cuda`] can be registered.
+    pub cuda: bool,
+    /// Whether [`MemoryKind::DmaBuf`] can be registered.
+    pub dmabuf: bool,
+}
+
+/// A peer's entry in an endpoint's address vector.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct PeerAddress(pub u64);
+
+/// A provider's local descriptor of a registration. It may be null.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Descriptor(pub usize);
+
+/// A live registration.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Registration {
+    /// Names the registration to [`Fabric::deregister`].
+    pub handle: usize,
+    pub descriptor: Descriptor,
+    pub key: u64,
+    /// What a peer calls the range's first byte: its address, or 0 where offsets are used.
+    pub remote_base: u64,
+}
+
+/// Scratch space that a provider owns from an operation's post to its completion
+/// (`FI_CONTEXT2`). Its address names the operation.
+#[repr(C)]
+#[derive(Debug, Default)]
+pub(crate) struct Context(pub [usize; 8]);
+
+/// A range of registered local memory. It is never empty.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Local {
+    pub address: usize,
+    pub len: usize,
+    pub descriptor: Descriptor,
+}
+
+/// A place in a peer's registered memory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Remote {
+    pub address: u64,
+    pub key: u64,
+}
+
+/// How the end of a write becomes known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Signal {
+    /// The target gets [`Completion::Written`]. Ours only means that the source is free.
+    Data(u32),
+    /// The target gets nothing. Our completion means that the bytes are in its memory.
+    Delivery,
+}
+
+/// Something to ask of an endpoint. Those with a context end in exactly one completion.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Operation<'a> {
+    /// Offers a buffer for one packet from any peer.
+    Receive {
+        buffer: Local,
+        context: NonNull<Context>,
+    },
+    /// Sends a packet.
+    Send {
+        to: PeerAddress,
+        packet: Local,
+        context: NonNull<Context>,
+    },
+    /// Sends a packet, which is copied before the call returns.
+    Inject { to: PeerAddress, packet: &'a [u8] },
+    /// Writes each local range to its remote place.
+    Write {
+        to: PeerAddress,
+        parts: &'a [(Local, Remote)],
+        signal: Signal,
+        context: NonNull<Context>,
+    },
+    /// Writes bytes with remote CQ data. They are copied before the call returns.
+    InjectWrite {
+        to: PeerAddress,
+        bytes: &'a [u8],
+        target: Remote,
+        data: u32,
+    },
+    /// Reads a peer's memory.
+    Read {
+        from: PeerAddress,
+        source: Remote,
+        into: Local,
+        context: NonNull<Context>,
+    },
+}
+
+/// Whether the provider took an operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub(crate) enum Posted {
+    Yes,
+    /// `-FI_EAGAIN`: poll, then try again.
+    Later,
+}
+
+/// An entry of the completion queue.
+#[derive(Debug)]
+pub(crate) enum Completion {
+    /// A posted operation ended well. `len` has a meaning for receives only.
+    Done {
+        context: NonNull<Context>,
+        len: usize,
+    },
+    /// A peer's write with [`Signal::Data`] has landed.
+    Written {
+        data: u32,
+        len: usize,
+        /// The receive that it used up, under `FI_RX_CQ_DATA`.
+        consumed: Option<NonNull<Context>>,
+    },
+    /// An operation failed. Providers also report errors that belong to none.
+    Failed {
+        context: Option<NonNull<Context>>,
+        error: Error,
+    },
+}
+
+// SAFETY: a completion only names its context; whoever owns the endpoint dereferences it.
+unsafe impl Send for Completion {}
+
+/// What is known of a peer that has gone quiet.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Suspect {
+    pub address: PeerAddress,
+    /// Its process id, if it runs on this host and in our pid namespace.
+    pub local_pid: Option<u32>,
+    /// Whether every recent send to it came back with [`Posted::Later`].
+    pub refusing: bool,
+}
+
+/// One reliable, unconnected endpoint that promises no ordering. The caller serialises calls.
+pub(crate) trait Fabric: Send {
+    fn capabilities(&self) -> &Capabilities;
+
+    /// This endpoint's address, of at most [`MAX_ADDRESS_LEN`] bytes.
+    fn address(&self) -> &[u8];
+
+    /// Any address as a person would write it. The bytes may be garbage.
+    fn describe(&self, address: &[u8]) -> String;
+
+    /// Makes a peer reachable. The bytes come from the wire and may be garbage. Entries are
+    /// counted: an address inserted twice stays until it is removed twice.
+    fn insert(&mut self, address: &[u8]) -> Result<PeerAddress>;
+
+    /// Forgets a peer to which no operation is outstanding.
+    fn remove(&mut self, peer: PeerAddress);
+
+    /// Whether the peer's endpoint is certain to be closed, so that it will not touch our
+    /// memory again. It never blocks, and may need several calls to find out.
+    fn is_gone(&mut self, suspect: Suspect) -> bool;
+
+    /// Registers a range that is not empty.
+    ///
+    /// # Safety
+    /// The range must be memory of the given kind, and stay so until it is deregistered.
+    unsafe fn register(
+        &mut self,
+        address: usize,
+        len: usize,
+        kind: MemoryKind,
+        access: Access,
+    ) -> Result<Registration>;
+
+    /// Ends a registration. This does not stop a write that is under way.
+    fn deregister(&mut self, registration: Registration);
+
+    /// Hands an operation to the provider.
+    ///
+    /// # Safety
+    /// Its local ranges must lie in the registrations that their descriptors name. After
+    /// [`Posted::Yes`], they and the context must stay valid, and the context untouched,
+    /// until the operation's completion is polled or the endpoint is closed.
+    unsafe fn post(&mut self, operation: Operation<'_>) -> Result<Posted>;
+
+    /// Drives the provider once and appends a batch of completions.
+    fn poll(&mut self, completions: &mut Vec<Completion>);
+
+    /// Closes the endpoint and ends every registration. No other call may follow.
+    ///
+    /// After `Ok`, no memory is touched again. After an error, everything that was posted
+    /// or advertised must be leaked.
+    fn close(&mut self) -> Result<()>;
+}

@@ -1,0 +1,178 @@
+//! Counters of channels and engines, and the profile of a job's traffic.
+
+use std::ops::AddAssign;
+use std::time::Duration;
+
+/// Defines a struct of `u64` counters that can be added up, field by field.
+macro_rules! counters {
+    ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $field:ident,)* }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[cfg_attr(feature = "nccl", derive(serde::Serialize, serde::Deserialize))]
+        #[non_exhaustive]
+        pub struct $name {
+            $($(#[$doc])* pub $field: u64,)*
+        }
+
+        impl AddAssign for $name {
+            fn add_assign(&mut self, other: Self) {
+                $(self.$field = self.$field.saturating_add(other.$field);)*
+            }
+        }
+    };
+}
+
+counters! {
+    /// What one side of a channel has carried, or the sum of several.
+    ChannelStats {
+        /// Messages that went eagerly.
+        eager_messages,
+        /// Their payload bytes.
+        eager_bytes,
+        /// Messages that went by rendezvous.
+        rendezvous_messages,
+        /// Their payload bytes.
+        rendezvous_bytes,
+        /// Messages of zero bytes. Each also counts under its path.
+        empty_messages,
+        /// Eager messages that arrived before their receive was posted. Receivers only.
+        unexpected_messages,
+        /// Sends within the eager limit that found no credit. Senders only.
+        credit_stalls,
+        /// Bytes held now for eager messages that wait for their receive. Receivers only.
+        eager_pool_bytes,
+    }
+}
+
+impl ChannelStats {
+    pub(crate) fn count_eager(&mut self, len: usize) {
+        self.eager_messages += 1;
+        self.eager_bytes += len as u64;
+        self.empty_messages += u64::from(len == 0);
+    }
+
+    pub(crate) fn count_rendezvous(&mut self, len: usize) {
+        self.rendezvous_messages += 1;
+        self.rendezvous_bytes += len as u64;
+        self.empty_messages += u64::from(len == 0);
+    }
+}
+
+/// What an engine has carried since it was opened, closed channels included.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "nccl", derive(serde::Serialize, serde::Deserialize))]
+#[non_exhaustive]
+pub struct EngineStats {
+    /// The sum over its senders.
+    pub sent: ChannelStats,
+    /// The sum over its receivers.
+    pub received: ChannelStats,
+    /// Bytes allocated now because eager is on. Always 0 with a limit of 0.
+    pub eager_pool_bytes: u64,
+    /// Packets handed to the provider. One packet may hold many messages.
+    pub packets_sent: u64,
+    /// RDMA writes handed to the provider.
+    pub writes_posted: u64,
+    /// Packets dropped because they were malformed, stale or had a wrong nonce.
+    pub packets_dropped: u64,
+    /// Channels that are open or still closing.
+    pub channels: u64,
+    /// Live registrations of user memory. Equal ranges share one.
+    pub registrations: u64,
+}
+
+impl AddAssign for EngineStats {
+    fn add_assign(&mut self, other: Self) {
+        self.sent += other.sent;
+        self.received += other.received;
+        self.eager_pool_bytes += other.eager_pool_bytes;
+        self.packets_sent += other.packets_sent;
+        self.writes_posted += other.writes_posted;
+        self.packets_dropped += other.packets_dropped;
+        self.channels += other.channels;
+        self.registrations += other.registrations;
+    }
+}
+
+counters! {
+    /// The messages of one range of sizes, and how late their receives were.
+    SizeClass {
+        /// Messages sent.
+        sends,
+        /// Their payload bytes.
+        bytes,
+        /// Sends that had to wait for the receiver's advertisement.
+        waits,
+        /// The total time of those waits.
+        wait_nanos,
+        /// Eager messages received before their receive was posted. With eager off, their
+        /// senders would have waited.
+        early_arrivals,
+        /// The total time for which those messages were held.
+        early_nanos,
+    }
+}
+
+/// A histogram of message sizes. Class 0 holds empty messages, class 1 one byte, and each
+/// later class the sizes up to twice the bound of the one before.
+#[derive(Clone, Debug)]
+pub(crate) struct Profile {
+    pub classes: [SizeClass; Self::CLASSES],
+}
+
+impl Default for Profile {
+    fn default() -> Self {
+        let classes = [SizeClass::default(); Self::CLASSES];
+        Self { classes }
+    }
+}
+
+impl Profile {
+    const CLASSES: usize = 65;
+
+    /// The largest size that counts under `class`.
+    pub fn upper_bound(class: usize) -> u64 {
+        class.checked_sub(1).map_or(0, |exponent| 1 << exponent)
+    }
+
+    fn class_of(&mut self, len: usize) -> &mut SizeClass {
+        let class = match len {
+            0 => 0,
+            _ => (usize::BITS - (len - 1).leading_zeros()) as usize + 1,
+        };
+        &mut self.classes[class.min(Self::CLASSES - 1)]
+    }
+
+    pub fn count_send(&mut self, len: usize) {
+        let class = self.class_of(len);
+        class.sends += 1;
+        class.bytes += len as u64;
+    }
+
+    pub fn count_wait(&mut self, len: usize, time: Duration) {
+        let class = self.class_of(len);
+        class.waits += 1;
+        class.wait_nanos += time.as_nanos() as u64;
+    }
+
+    pub fn count_early_arrival(&mut self, len: usize, time: Duration) {
+        let class = self.class_of(len);
+        class.early_arrivals += 1;
+        class.early_nanos += time.as_nanos() as u64;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_size_counts_under_the_first_bound_that_holds_it() {
+        for (len, bound) in [(0, 0), (1, 1), (2, 2), (3, 4), (8192, 8192), (8193, 16384)] {
+            let mut profile = Profile::default();
+            profile.count_send(len);
+            let class = profile.classes.iter().position(|c| c.sends == 1).unwrap();
+            assert_eq!(Profile::upper_bound(class), bound, "{len} bytes");
+        }
+    }
+}
