@@ -1,10 +1,14 @@
 //! An RDMA transport on libfabric, with exact control of the eager protocol.
 
+mod config;
+
 mod error;
 
 mod fabric;
 
 mod stats;
+
+pub use config::Config;
 
 pub use error::{Error, ErrorKind, Result};
 
@@ -17,5 +21,9 @@ pub use stats::{ChannelStats, EngineStats};
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::config::{
+        MAX_EAGER_SIZE, Source, Values, config_values, parse_eager_max_size, parse_size, settings,
+    };
+
     pub use crate::stats::SizeClass;
 }

@@ -1,0 +1,88 @@
+//! Readers of the values that settings take. Each gives `None` for text that it does not allow.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use super::MAX_EAGER_SIZE;
+#[cfg(feature = "cli")]
+use crate::error::{Error, ErrorKind, Result};
+
+pub(super) const EAGER_SIZES: &str = "a size of at most 1 MiB, such as `8192`, `8k`, `8KiB` or \
+                                      `8 KB`; `0`, `off` or `-1` to turn eager off";
+
+const TIMEOUTS: RangeInclusive<Duration> =
+    Duration::from_millis(100)..=Duration::from_secs(24 * 60 * 60);
+
+/// Reads a size in bytes. `8k`, `8KiB` and `8 KB` are all 8192.
+#[cfg(feature = "cli")]
+pub fn parse_size(text: &str) -> Result<usize> {
+    size(text).ok_or_else(|| refuse(text, "a whole size such as `8192`, `8k` or `4MiB`"))
+}
+
+/// Reads an eager limit as `FABWIRE_EAGER_MAX_SIZE` takes it.
+#[cfg(feature = "cli")]
+pub fn parse_eager_max_size(text: &str) -> Result<usize> {
+    eager_max_size(text).ok_or_else(|| refuse(text, EAGER_SIZES))
+}
+
+#[cfg(feature = "cli")]
+fn refuse(text: &str, allowed: &str) -> Error {
+    let message = format!("{text:?} is not allowed: give {allowed}");
+    Error::new(ErrorKind::Config, message)
+}
+
+/// Every unit is binary, and fractions are refused: the limit is exact, so nothing is rounded.
+fn size(text: &str) -> Option<usize> {
+    let text = text.trim().to_ascii_lowercase();
+    let digits = text.bytes().take_while(u8::is_ascii_digit).count();
+    let (number, unit) = text.split_at(digits);
+    let scale = match unit.trim_start() {
+        "" | "b" => 1,
+        "k" | "kb" | "kib" => 1 << 10,
+        "m" | "mb" | "mib" => 1 << 20,
+        "g" | "gb" | "gib" => 1 << 30,
+        _ => return None,
+    };
+    number.parse::<usize>().ok()?.checked_mul(scale)
+}
+
+pub(super) fn eager_max_size(text: &str) -> Option<usize> {
+    if is_one_of(text, &["off", "-1"]) {
+        return Some(0);
+    }
+    size(text).filter(|&size| size <= MAX_EAGER_SIZE)
+}
+
+/// `Some(None)` is never.
+pub(super) fn timeout(text: &str) -> Option<Option<Duration>> {
+    if is_one_of(text, &["off", "0"]) {
+        return Some(None);
+    }
+    match humantime::parse_duration(&text.to_ascii_lowercase()).ok()? {
+        Duration::ZERO => Some(None),
+        time => TIMEOUTS.contains(&time).then_some(Some(time)),
+    }
+}
+
+pub(super) fn switch(text: &str) -> Option<bool> {
+    let on = is_one_of(text, &["1", "on", "true", "yes"]);
+    (on || is_one_of(text, &["0", "off", "false", "no"])).then_some(on)
+}
+
+pub(super) fn provider(text: &str) -> Option<String> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-;".contains(c);
+    filled(text).filter(|name| name.chars().all(is_plain))
+}
+
+pub(super) fn host_and_port(text: &str) -> Option<String> {
+    let (host, port) = text.rsplit_once(':')?;
+    (!host.is_empty() && port.parse::<u16>().is_ok()).then(|| text.to_owned())
+}
+
+pub(super) fn filled(text: &str) -> Option<String> {
+    (!text.is_empty()).then(|| text.to_owned())
+}
+
+fn is_one_of(text: &str, words: &[&str]) -> bool {
+    words.iter().any(|w| text.trim().eq_ignore_ascii_case(w))
+}
