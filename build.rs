@@ -5,6 +5,7 @@ use std::{env, panic, process};
 
 const OLDEST_LIBFABRIC: &str = "1.17";
 const HEADER: &str = "ffi/libfabric.h";
+const LOGGER: &str = "src/bin/fabwire/plugin/logger.c";
 
 fn main() {
     println!("cargo::rerun-if-changed={HEADER}");
@@ -26,6 +27,11 @@ fn main() {
 
     if env::var_os("CARGO_FEATURE_LIBFABRIC_SYS").is_none() {
         generate_bindings(&library.include_paths);
+    }
+
+    if env::var_os("CARGO_FEATURE_CLI").is_some() {
+        println!("cargo::rerun-if-changed={LOGGER}");
+        cc::Build::new().file(LOGGER).compile("fabwire_logger");
     }
 }
 

@@ -6,6 +6,9 @@ mod error;
 
 mod fabric;
 
+#[cfg(feature = "nccl")]
+mod nccl;
+
 mod stats;
 
 pub use config::Config;
@@ -24,6 +27,9 @@ pub mod internal {
     pub use crate::config::{
         MAX_EAGER_SIZE, Source, Values, config_values, parse_eager_max_size, parse_size, settings,
     };
+
+    pub use crate::nccl::abi;
+    pub use crate::nccl::stats_file::{SizeRange, StatsFile};
 
     pub use crate::stats::SizeClass;
 }

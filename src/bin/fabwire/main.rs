@@ -1,5 +1,7 @@
 //! The `fabwire` command.
 
+mod plugin;
+
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};

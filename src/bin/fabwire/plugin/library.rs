@@ -1,0 +1,117 @@
+//! Finds a plugin's library and reads its table.
+
+use std::ffi::CStr;
+use std::mem::{MaybeUninit, offset_of};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{env, ptr};
+
+use anyhow::{Context, Result, ensure};
+use fabwire::internal::abi::{Table, VERSIONS};
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+
+/// Where our own library may be, from the executable's folder. `deps` comes first, because
+/// `cargo test` refreshes only that copy.
+const OWN_LIBRARY: [&str; 5] = [
+    "deps/libfabwire.so",
+    "libfabwire.so",
+    "libnccl-net-fabwire.so",
+    "../lib/libnccl-net-fabwire.so",
+    "../lib/libfabwire.so",
+];
+
+/// One version of a loaded plugin. The library is unloaded with its last clone.
+#[derive(Clone)]
+pub struct Plugin {
+    pub(super) table: Table,
+    pub(super) version: u32,
+    _library: Option<Arc<Library>>,
+}
+
+impl Plugin {
+    /// Loads `path`, and takes the table of `version` or else the highest.
+    pub fn load(path: &Path, version: Option<u32>) -> Result<Self> {
+        // A bare name would only be looked for on the loader's search path.
+        let file = path.canonicalize().unwrap_or_else(|_| path.into());
+        // SAFETY: running the library's initialisers is what the user asked for.
+        let library = unsafe { Library::open(Some(file), RTLD_NOW | RTLD_LOCAL) }
+            .with_context(|| format!("cannot load the plugin {}", path.display()))?;
+        let find = |version| {
+            let name = format!("ncclNetPlugin_v{version}");
+            // SAFETY: only the symbol's address is taken.
+            let symbol = unsafe { library.get::<*const Table>(name.as_bytes()) };
+            symbol.ok().map(|address| *address)
+        };
+        let (table, version) = choose(version, find)
+            .with_context(|| format!("cannot use the plugin {}", path.display()))?;
+        Ok(Self {
+            table,
+            version,
+            _library: Some(Arc::new(library)),
+        })
+    }
+
+    /// Loads fabwire's own plugin.
+    pub fn own(version: Option<u32>) -> Result<Self> {
+        let path = Self::own_path().context("libfabwire.so was not found")?;
+        Self::load(&path, version)
+    }
+
+    /// The library of fabwire's own plugin, if it was installed with this executable.
+    pub fn own_path() -> Option<PathBuf> {
+        let executable = env::current_exe().ok()?;
+        (OWN_LIBRARY.iter())
+            .map(|name| executable.with_file_name(name))
+            .find(|path| path.is_file())
+    }
+
+    /// The name that `NCCL_NET` selects.
+    pub fn name(&self) -> String {
+        // SAFETY: `read_table` found it non-null, and the library is still loaded.
+        let name = unsafe { CStr::from_ptr(self.table.name) };
+        name.to_string_lossy().into()
+    }
+
+    /// The version of the ABI in use.
+    pub fn version(&self) -> u32 {
+        self.version
+    }
+}
+
+/// `find` gives the address of a version's exported table.
+fn choose(wanted: Option<u32>, find: impl Fn(u32) -> Option<*const Table>) -> Result<(Table, u32)> {
+    let (oldest, newest) = VERSIONS.into_inner();
+    let exported: Vec<_> = VERSIONS.filter(|&each| find(each).is_some()).collect();
+    let highest = *exported
+        .last()
+        .with_context(|| format!("it exports none of ncclNetPlugin_v{oldest} to _v{newest}"))?;
+    let version = wanted.unwrap_or(highest);
+    let address = find(version)
+        .filter(|_| exported.contains(&version))
+        .with_context(|| format!("it has versions {exported:?} of the ABI, and not {version}"))?;
+    // SAFETY: a symbol of this name is a table of this version.
+    Ok((unsafe { read_table(address, version) }?, version))
+}
+
+/// # Safety
+/// `address` leads to a table of `version`, in which any slot may be null.
+unsafe fn read_table(address: *const Table, version: u32) -> Result<Table> {
+    const WORD: usize = size_of::<usize>();
+    let mut table = MaybeUninit::<Table>::zeroed();
+    let words = table.as_mut_ptr().cast::<usize>();
+    // SAFETY: both have at least that many bytes. The slots of later versions stay null.
+    unsafe { ptr::copy_nonoverlapping(address.cast(), words, Table::size(version) / WORD) };
+
+    let optional = [offset_of!(Table, reg_mr_dma_buf), offset_of!(Table, iflush)];
+    let finalize = (version >= 11).then_some(offset_of!(Table, finalize));
+    for offset in (0..Table::size(6)).step_by(WORD).chain(finalize) {
+        // SAFETY: the offset is within the table.
+        let filled = unsafe { words.byte_add(offset).read() } != 0;
+        ensure!(
+            filled || optional.contains(&offset),
+            "ncclNetPlugin_v{version} has a null pointer at offset {offset}, which NCCL uses"
+        );
+    }
+    // SAFETY: every slot that is not an `Option` was found non-null.
+    Ok(unsafe { table.assume_init() })
+}
