@@ -1,5 +1,7 @@
 //! An RDMA transport on libfabric, with exact control of the eager protocol.
 
+pub mod bootstrap;
+
 mod config;
 
 mod error;

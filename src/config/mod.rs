@@ -174,6 +174,19 @@ impl Config {
         self.built(table::STATS_FILE)
     }
 
+    /// Where the workers of a job meet, as `HOST:PORT`. See [`bootstrap`](crate::bootstrap).
+    pub fn bootstrap(mut self, address: &str) -> Self {
+        self.values.bootstrap = Some(address.to_owned());
+        self.built(table::BOOTSTRAP)
+    }
+
+    /// The secret that admits a worker to the bootstrap server, which needs one to listen on
+    /// any address but loopback.
+    pub fn bootstrap_token(mut self, token: &str) -> Self {
+        self.values.bootstrap_token = Some(token.to_owned());
+        self.built(table::BOOTSTRAP_TOKEN)
+    }
+
     fn built(mut self, name: &str) -> Self {
         if let Some(row) = SETTINGS.iter().position(|setting| setting.name == name) {
             self.sources[row] = Source::Builder;

@@ -11,6 +11,8 @@ pub(super) const RAILS: &str = "FABWIRE_RAILS";
 pub(super) const PEER_TIMEOUT: &str = "FABWIRE_PEER_TIMEOUT";
 pub(super) const FORCE_WRITE_DONE: &str = "FABWIRE_FORCE_WRITE_DONE";
 pub(super) const STATS_FILE: &str = "FABWIRE_STATS_FILE";
+pub(super) const BOOTSTRAP: &str = "FABWIRE_BOOTSTRAP";
+pub(super) const BOOTSTRAP_TOKEN: &str = "FABWIRE_BOOTSTRAP_TOKEN";
 
 /// A row of the table.
 pub(super) struct Setting {
@@ -108,7 +110,7 @@ pub(super) const SETTINGS: [Setting; 9] = [
         ..PLAIN
     },
     Setting {
-        name: "FABWIRE_BOOTSTRAP",
+        name: BOOTSTRAP,
         help: "where the ranks of a job meet",
         allowed: "`HOST:PORT`",
         parse: |text, values| parse::host_and_port(text).map(|at| values.bootstrap = Some(at)),
@@ -116,7 +118,7 @@ pub(super) const SETTINGS: [Setting; 9] = [
         ..PLAIN
     },
     Setting {
-        name: "FABWIRE_BOOTSTRAP_TOKEN",
+        name: BOOTSTRAP_TOKEN,
         help: "the secret that admits a worker to the bootstrap service",
         allowed: "any text that is not empty",
         secret: true,

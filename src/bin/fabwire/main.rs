@@ -1,5 +1,9 @@
 //! The `fabwire` command.
 
+mod bootstrap;
+
+mod launch;
+
 mod plugin;
 
 use std::process::ExitCode;
@@ -10,6 +14,9 @@ use clap::{CommandFactory, Parser};
 #[derive(Parser)]
 #[command(name = "fabwire", version)]
 enum Command {
+    /// Run a meeting point for the ranks of jobs, or change a job's members
+    Bootstrap(bootstrap::Args),
+
     /// Print a shell's completion script
     Completions {
         /// The shell
@@ -36,6 +43,7 @@ impl log::Log for Warnings {
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
+        Command::Bootstrap(args) => bootstrap::run(args),
         Command::Completions { shell } => {
             let out = &mut std::io::stdout();
             clap_complete::generate(shell, &mut Command::command(), "fabwire", out);

@@ -1,0 +1,85 @@
+//! The other ranks as copies of this process, on this host.
+
+use std::os::unix::process::{CommandExt, parent_id};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+use std::{env, io, process, thread};
+
+use anyhow::{Context, bail};
+use fabwire::bootstrap::{Job, Server, Worker};
+
+use super::invitation;
+
+/// How long the copies get to end by themselves, and so to remove their shared memory.
+const GRACE: Duration = Duration::from_secs(3);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+
+/// Ranks 1 and up. Dropping it reaps them.
+pub struct Copies(Vec<Child>);
+
+impl Copies {
+    pub fn start(server: &Server, token: &str, ranks: usize) -> anyhow::Result<Self> {
+        let program = env::current_exe().context("cannot find the running program")?;
+        let address = server.address().to_string();
+        let parent = process::id();
+        let mut copies = Self(Vec::new());
+        for rank in 1..ranks {
+            let mut command = Command::new(&program);
+            command
+                .args(invitation::arguments(env::args_os(), &address, rank, ranks))
+                .env("FABWIRE_BOOTSTRAP_TOKEN", token)
+                .stdin(Stdio::null())
+                .stdout(Stdio::null());
+            // SAFETY: the closure makes two system calls, and neither allocates nor locks.
+            unsafe { command.pre_exec(move || die_with(parent)) };
+            let child = command.spawn();
+            let child = child.with_context(|| format!("cannot start rank {rank}"))?;
+            copies.0.push(child);
+        }
+        Ok(copies)
+    }
+
+    /// Joins `job`, but gives up as soon as a copy has ended, since it will never come.
+    pub fn watch(&mut self, job: Job) -> anyhow::Result<Worker> {
+        let (sender, joined) = mpsc::channel();
+        thread::spawn(move || sender.send(job.join()));
+        loop {
+            match joined.recv_timeout(POLL_INTERVAL) {
+                Err(RecvTimeoutError::Timeout) => {}
+                outcome => return Ok(outcome??),
+            }
+            for (rank, child) in (1..).zip(&mut self.0) {
+                if let Some(status) = child.try_wait()? {
+                    bail!("rank {rank} ended before it joined ({status})");
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Copies {
+    fn drop(&mut self) {
+        let deadline = Instant::now() + GRACE;
+        for child in &mut self.0 {
+            while matches!(child.try_wait(), Ok(None)) && Instant::now() < deadline {
+                thread::sleep(POLL_INTERVAL);
+            }
+            if let Err(cause) = child.kill().and_then(|()| child.wait()) {
+                log::warn!("cannot end process {}: {cause}", child.id());
+            }
+        }
+    }
+}
+
+/// Has the kernel kill this process when `parent` ends, however that happens.
+fn die_with(parent: u32) -> io::Result<()> {
+    // SAFETY: this option takes a signal number and touches no memory.
+    if unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    match parent_id() == parent {
+        true => Ok(()),
+        false => Err(io::ErrorKind::NotFound.into()),
+    }
+}

@@ -1,0 +1,120 @@
+//! A client's end of a connection to the server. Every call blocks, and none spins.
+
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::time::Duration;
+
+use super::refusal;
+use super::socket::{self, Settings};
+use super::wire::{self, HEADER, MAX_REPLY, Reply, Request};
+use crate::{Error, ErrorKind, Result};
+
+/// How long a leaving client waits for the server to take note.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+/// Why a request has no answer.
+pub enum Fault {
+    /// The server could not be reached, or the connection broke. A later attempt may work.
+    Unreachable(io::Error),
+    /// The server said no, or is not one of ours.
+    Final(Error),
+}
+
+impl From<io::Error> for Fault {
+    fn from(cause: io::Error) -> Self {
+        Self::Unreachable(match cause.kind() {
+            io::ErrorKind::UnexpectedEof => io::Error::other("it closed the connection"),
+            io::ErrorKind::WouldBlock => io::Error::other("it does not answer"),
+            _ => cause,
+        })
+    }
+}
+
+pub struct Client {
+    stream: TcpStream,
+    pub address: String,
+}
+
+impl Client {
+    /// Connects and shows the token. Each step may take `timeout`, which must not be zero.
+    pub fn connect(
+        address: &str,
+        settings: &Settings,
+        job: &str,
+        timeout: Duration,
+    ) -> Result<Self, Fault> {
+        let mut stream = Err(io::ErrorKind::AddrNotAvailable.into());
+        for candidate in socket::resolve(address).map_err(Fault::Final)? {
+            stream = stream.or_else(|_| TcpStream::connect_timeout(&candidate, timeout));
+        }
+        let stream = stream?;
+        // Connecting to an unused port of the ephemeral range now and then connects a socket
+        // to itself.
+        if stream.local_addr()? == stream.peer_addr()? {
+            socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
+            return Err(io::Error::from(io::ErrorKind::ConnectionRefused).into());
+        }
+        socket::prepare(&stream, settings.peer_timeout)?;
+        let address = address.to_owned();
+        let mut client = Self { stream, address };
+        let hello = Request::Hello {
+            token: settings.token.clone(),
+            job: job.to_owned(),
+        };
+        client.ask(&hello, Some(timeout), done)?;
+        Ok(client)
+    }
+
+    /// Sends a request and waits for its reply, from which `expect` takes the answer.
+    pub fn ask<T>(
+        &mut self,
+        request: &Request,
+        timeout: Option<Duration>,
+        expect: impl FnOnce(Reply) -> Option<T>,
+    ) -> Result<T, Fault> {
+        self.stream.set_write_timeout(timeout)?;
+        self.stream.set_read_timeout(timeout)?;
+        self.stream.write_all(&request.encode())?;
+        match self.read_reply()? {
+            Some(Reply::Failed(error)) => Err(Fault::Final(error)),
+            reply => reply.and_then(expect).ok_or_else(|| {
+                let address = &self.address;
+                Fault::Final(refusal(format!(
+                    "what answers at {address} is not a fabwire bootstrap server"
+                )))
+            }),
+        }
+    }
+
+    fn read_reply(&mut self) -> io::Result<Option<Reply>> {
+        let mut header = [0; HEADER];
+        self.stream.read_exact(&mut header)?;
+        let Some(len) = wire::body_len(header, MAX_REPLY) else {
+            return Ok(None);
+        };
+        let mut body = vec![0; len];
+        self.stream.read_exact(&mut body)?;
+        Ok(Reply::decode(&body))
+    }
+
+    /// Ends the connection, and waits until the server has freed this client's rank.
+    pub fn leave(&mut self) -> io::Result<()> {
+        self.stream.shutdown(Shutdown::Write)?;
+        self.stream.set_read_timeout(Some(FAREWELL))?;
+        self.stream.read(&mut [0]).map(drop)
+    }
+}
+
+impl Fault {
+    /// The error to report when no other attempt follows.
+    pub fn into_error(self, kind: ErrorKind, context: &str) -> Error {
+        match self {
+            Self::Unreachable(cause) => Error::new(kind, format!("{context}: {cause}")),
+            Self::Final(error) => error,
+        }
+    }
+}
+
+pub fn done(reply: Reply) -> Option<()> {
+    matches!(reply, Reply::Done).then_some(())
+}
