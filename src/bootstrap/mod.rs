@@ -40,6 +40,8 @@ mod members;
 mod registry;
 mod server;
 mod socket;
+#[cfg(test)]
+mod tests;
 mod wire;
 mod worker;
 
