@@ -17,7 +17,7 @@ pub use config::Config;
 
 pub use error::{Error, ErrorKind, Result};
 
-pub use fabric::{Access, MemoryKind};
+pub use fabric::{Access, Device, MemoryKind, libfabric_version};
 
 pub use stats::{ChannelStats, EngineStats};
 
@@ -32,6 +32,8 @@ pub mod internal {
 
     pub use crate::nccl::abi;
     pub use crate::nccl::stats_file::{SizeRange, StatsFile};
+
+    pub use crate::fabric::{Bare, PassedOver, passed_over};
 
     pub use crate::stats::SizeClass;
 }

@@ -31,11 +31,11 @@ impl<'a> DeviceFilter<'a> {
         !self.excludes
     }
 
-    /// Whether a device that goes by these names may be used.
-    pub fn admits(&self, names: &[&str], port: u32) -> bool {
+    /// Whether this port of this device may be used.
+    pub fn admits(&self, name: &str, port: u32) -> bool {
         let listed = self.entries.iter().any(|&(wanted, wanted_port)| {
-            let fits = |name: &&str| *name == wanted || !self.exact && name.starts_with(wanted);
-            names.iter().any(fits) && wanted_port.is_none_or(|wanted| wanted == port)
+            let fits = name == wanted || !self.exact && name.starts_with(wanted);
+            fits && wanted_port.is_none_or(|wanted| wanted == port)
         });
         listed != self.excludes
     }
@@ -58,7 +58,7 @@ mod tests {
     fn admitted(list: &str) -> Vec<&'static str> {
         let filter = DeviceFilter::parse(list).unwrap();
         let names = ["eth1", "eth10", "ib0", "docker0"].into_iter();
-        names.filter(|name| filter.admits(&[name], 1)).collect()
+        names.filter(|name| filter.admits(name, 1)).collect()
     }
 
     #[test]

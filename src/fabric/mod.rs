@@ -1,8 +1,33 @@
 //! Safe owners of libfabric objects, discovery and provider quirks. The only caller of `fi_*`.
 
+mod addresses;
+#[cfg(feature = "cli")]
+mod bare;
+mod cuda;
+mod device;
+mod discovery;
+mod endpoint;
+mod failure;
+mod info;
 mod interface;
+mod memory;
+mod objects;
+mod provider;
+mod selection;
+mod shm;
+mod socket;
 mod sys;
+mod sysfs;
+#[cfg(test)]
+mod tests;
 
+#[cfg(feature = "cli")]
+pub use bare::Bare;
+pub use device::Device;
+#[cfg(feature = "cli")]
+pub use discovery::{PassedOver, passed_over};
+pub(crate) use endpoint::Endpoint;
+pub use info::libfabric_version;
 pub use interface::{Access, MemoryKind};
 pub(crate) use interface::{
     Capabilities, Completion, Context, Descriptor, Fabric, Local, MAX_ADDRESS_LEN, MAX_WRITE_PARTS,

@@ -1,0 +1,227 @@
+//! An endpoint's address vector: checks addresses from the wire, and counts their users.
+
+use std::collections::HashMap;
+use std::ptr;
+
+use super::failure::{check, require_descriptors};
+use super::info::Info;
+use super::interface::{MAX_ADDRESS_LEN, PeerAddress, Suspect};
+use super::objects::Objects;
+use super::provider::Family;
+use super::shm::{self, Mailbox, Membership};
+use super::socket::{self, Probe};
+use super::sys;
+use crate::error::{Error, ErrorKind, Result};
+
+/// A tcp peer needs a socket, and two while both sides connect at once. Without them the
+/// provider asks for a retry for ever.
+const DESCRIPTORS_FOR_A_PEER: usize = 2;
+
+pub(super) struct Addresses {
+    own: Vec<u8>,
+    are_sockets: bool,
+    /// On shm only.
+    membership: Option<Membership>,
+    by_bytes: HashMap<Vec<u8>, u64>,
+    entries: HashMap<u64, Entry>,
+}
+
+struct Entry {
+    bytes: Vec<u8>,
+    /// 0 only on shm, where an entry stays while its peer is open: the provider follows the
+    /// entry whenever that peer's commands arrive, without checking that it is still there.
+    users: usize,
+    mailbox: Option<Mailbox>,
+    probe: Probe,
+}
+
+/// Room for any address, aligned for any provider, and a terminated string whatever it holds.
+#[repr(align(8))]
+struct Padded([u8; 128]);
+
+impl Addresses {
+    pub fn new(objects: &Objects, info: &Info) -> Result<Self> {
+        let provider = &objects.provider;
+        let mut name = Padded([0; 128]);
+        let (place, mut len) = (name.0.as_mut_ptr().cast(), name.0.len());
+        // SAFETY: the endpoint is open, and the buffer has the stated length.
+        let result = unsafe { sys::fi_getname(objects.endpoint.cast(), place, &mut len) };
+        check(provider, "fi_getname", result)?;
+        if len > MAX_ADDRESS_LEN {
+            let message = format!(
+                "{provider} has addresses of {len} bytes, and a handle holds {MAX_ADDRESS_LEN}"
+            );
+            return Err(Error::new(ErrorKind::NoDevice, message));
+        }
+        let own = name.0[..len].to_vec();
+        Ok(Self {
+            are_sockets: info.uses_socket_addresses(),
+            membership: Membership::join(&own),
+            own,
+            by_bytes: HashMap::new(),
+            entries: HashMap::new(),
+        })
+    }
+
+    pub fn own(&self) -> &[u8] {
+        &self.own
+    }
+
+    pub fn describe(&self, address: &[u8]) -> String {
+        if let Some(socket) = socket::decode(address).filter(|_| self.are_sockets) {
+            return socket.to_string();
+        }
+        if let Some(name) = shm::name(address) {
+            return format!("/dev/shm/{name}");
+        }
+        let digits = address.iter().map(|byte| format!("{byte:02x}"));
+        format!("0x{}", digits.collect::<String>())
+    }
+
+    /// Providers read as many bytes as their format says, so only our own format may pass.
+    fn is_well_formed(&self, address: &[u8]) -> bool {
+        if self.membership.is_some() {
+            return address.len() <= MAX_ADDRESS_LEN && shm::name(address).is_some();
+        }
+        let is_reachable = |at: std::net::SocketAddr| at.port() != 0 && !at.ip().is_unspecified();
+        let is_like_our_socket =
+            || address[..2] == self.own[..2] && socket::decode(address).is_none_or(is_reachable);
+        address.len() == self.own.len() && (!self.are_sockets || is_like_our_socket())
+    }
+
+    pub fn insert(&mut self, objects: &Objects, address: &[u8]) -> Result<PeerAddress> {
+        if !self.is_well_formed(address) {
+            let why = format!(
+                "is not of the same kind as ours, {}",
+                self.describe(&self.own)
+            );
+            return Err(self.refuse(ErrorKind::InvalidHandle, address, &why));
+        }
+        self.evict(objects, |mailbox| mailbox.is_closed(None));
+        let known = self.by_bytes.get(address);
+        if let Some((&id, entry)) = known.and_then(|id| Some((id, self.entries.get_mut(id)?))) {
+            entry.users += 1;
+            return Ok(PeerAddress(id));
+        }
+        if objects.provider.family == Family::Tcp {
+            let purpose = format!("connect to {}", self.describe(address));
+            require_descriptors(DESCRIPTORS_FOR_A_PEER, &purpose)?;
+        }
+        let mailbox = self.admit_on_shm(objects, address)?;
+
+        let mut padded = Padded([0; 128]);
+        padded.0[..address.len()].copy_from_slice(address);
+        let (bytes, mut id) = (padded.0.as_ptr().cast(), sys::NO_ADDRESS);
+        // SAFETY: the vector is open, and the bytes are one address of its format.
+        let count =
+            unsafe { sys::fi_av_insert(objects.vector, bytes, 1, &mut id, 0, ptr::null_mut()) };
+        check(&objects.provider, "fi_av_insert", count)?;
+        if count != 1 || id == sys::NO_ADDRESS {
+            let why = format!("was rejected by {}", objects.provider);
+            return Err(self.refuse(ErrorKind::InvalidHandle, address, &why));
+        }
+        // Bytes that differ only in padding name an entry that is already there.
+        let entry = self.entries.entry(id).or_insert_with(|| {
+            self.by_bytes.insert(address.to_vec(), id);
+            Entry {
+                bytes: address.to_vec(),
+                users: 0,
+                mailbox,
+                probe: Probe::default(),
+            }
+        });
+        entry.users += 1;
+        Ok(PeerAddress(id))
+    }
+
+    /// The provider accepts a name that does not exist, and then mixes up its table of peers.
+    fn admit_on_shm(&mut self, objects: &Objects, address: &[u8]) -> Result<Option<Mailbox>> {
+        if self.entries.len() >= shm::MAX_PEERS {
+            self.evict(objects, |_| true);
+        }
+        let Some(membership) = &self.membership else {
+            return Ok(None);
+        };
+        if self.entries.len() >= shm::MAX_PEERS {
+            let why = format!(
+                "is one too many: an shm endpoint holds at most {} peers, a limit built into \
+                 libfabric. Close unused channels, or set FABWIRE_PROVIDER=tcp",
+                shm::MAX_PEERS
+            );
+            return Err(self.refuse(ErrorKind::Exhausted, address, &why));
+        }
+        let why = "is not open on this host: the handle is stale, or from another host";
+        let mailbox = membership.meet(address);
+        let mailbox = mailbox.ok_or_else(|| self.refuse(ErrorKind::Refused, address, why))?;
+        Ok(Some(mailbox))
+    }
+
+    fn refuse(&self, kind: ErrorKind, address: &[u8], why: &str) -> Error {
+        let address = self.describe(address);
+        Error::new(kind, format!("the peer's address {address} {why}"))
+    }
+
+    pub fn remove(&mut self, objects: &Objects, peer: PeerAddress) {
+        if let Some(entry) = self.entries.get_mut(&peer.0) {
+            entry.users = entry.users.saturating_sub(1);
+            entry.probe = Probe::default();
+            if entry.users == 0 && entry.mailbox.is_none() {
+                self.erase(objects, peer.0);
+            }
+        }
+    }
+
+    /// Erases the unused shm entries that `is_due` picks.
+    fn evict(&mut self, objects: &Objects, is_due: impl Fn(&Mailbox) -> bool) {
+        if self.membership.is_none() {
+            return;
+        }
+        let unused = self.entries.iter().filter(|(_, entry)| entry.users == 0);
+        let due = unused.filter(|(_, entry)| entry.mailbox.as_ref().is_some_and(&is_due));
+        for id in due.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.erase(objects, id);
+        }
+    }
+
+    fn erase(&mut self, objects: &Objects, mut id: u64) {
+        let Some(entry) = self.entries.remove(&id) else {
+            return;
+        };
+        self.by_bytes.remove(&entry.bytes);
+        // SAFETY: the vector is open and holds the entry, to which nothing is outstanding.
+        let result = unsafe { sys::fi_av_remove(objects.vector, &mut id, 1, 0) };
+        let mut outcome = check(&objects.provider, "fi_av_remove", result);
+        if let (Some(membership), Some(mailbox)) = (&self.membership, &entry.mailbox) {
+            outcome = outcome.and_then(|()| membership.forget(mailbox));
+        }
+        if let Err(error) = outcome {
+            log::debug!("{error}");
+        }
+    }
+
+    pub fn is_gone(&mut self, family: Family, suspect: Suspect) -> bool {
+        let Some(entry) = self.entries.get_mut(&suspect.address.0) else {
+            return false;
+        };
+        match &entry.mailbox {
+            Some(mailbox) => mailbox.is_closed(suspect.local_pid),
+            // While sends are taken, the connection stands and may still hold the peer's writes.
+            None if family == Family::Tcp && suspect.refusing => {
+                socket::decode(&entry.bytes).is_some_and(|at| entry.probe.is_refused(at))
+            }
+            None => {
+                entry.probe = Probe::default();
+                false
+            }
+        }
+    }
+
+    /// Closes `objects`, which these addresses belong to.
+    pub fn close(&mut self, mut objects: Objects) -> Result<()> {
+        self.entries.clear();
+        match self.membership.take() {
+            Some(membership) => membership.leave(objects),
+            None => objects.close(),
+        }
+    }
+}

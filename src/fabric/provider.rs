@@ -1,0 +1,192 @@
+//! What we know of each provider beyond what it reports.
+
+use std::fmt;
+
+use super::interface::{Capabilities, MAX_WRITE_PARTS};
+
+/// The transport at the bottom of a provider.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Family {
+    /// `tcp`, and `net` as its successor was called in 1.17.
+    Tcp,
+    Shm,
+    Efa,
+    Verbs,
+    Cxi,
+    Other,
+}
+
+/// A provider's full name, such as `verbs;ofi_rxm`.
+#[derive(Clone, Debug)]
+pub(super) struct Provider {
+    pub name: String,
+    pub family: Family,
+}
+
+/// What an endpoint says about itself, and the library that it runs on.
+#[derive(Clone, Copy)]
+pub(super) struct Reported {
+    pub version: (u32, u32),
+    pub inject_size: usize,
+    pub max_send_size: usize,
+    pub max_write_size: usize,
+    pub write_parts: usize,
+    pub receive_depth: usize,
+    pub cq_data_size: usize,
+    /// Whether cxi's conditions for remote CQ data hold: the user's opt-in, and its own keys.
+    pub cxi_write_data: bool,
+    pub cuda: bool,
+}
+
+/// libfabric lists EFA's second mode under the provider `efa`, with this as the fabric's name.
+pub(super) const EFA_DIRECT: &str = "efa-direct";
+
+/// Keeps every length within the `int` that some providers and system calls count in.
+const LONGEST_WRITE: usize = 1 << 30;
+
+impl Provider {
+    pub fn new(name: &str) -> Self {
+        let name = name.to_ascii_lowercase();
+        let family = match name.split(';').next() {
+            Some("tcp" | "net") => Family::Tcp,
+            Some("shm") => Family::Shm,
+            Some("efa" | EFA_DIRECT) => Family::Efa,
+            Some("verbs") => Family::Verbs,
+            Some("cxi") => Family::Cxi,
+            _ => Family::Other,
+        };
+        Self { name, family }
+    }
+
+    /// The name by which `fi_getinfo` knows it.
+    pub fn libfabric_name(&self) -> &str {
+        match self.name.as_str() {
+            EFA_DIRECT => "efa",
+            name => name,
+        }
+    }
+
+    pub fn is_rdma(&self) -> bool {
+        matches!(self.family, Family::Efa | Family::Verbs | Family::Cxi)
+    }
+
+    fn is_rxm(&self) -> bool {
+        self.name.ends_with(";ofi_rxm")
+    }
+
+    /// Whether a write could reach device memory. rxm offers `FI_HMEM` over tcp as well, but
+    /// hands writes to a layer that copies with the CPU.
+    pub fn may_reach_device_memory(&self) -> bool {
+        !(self.family == Family::Tcp && self.is_rxm())
+    }
+
+    /// What the engine may rely on.
+    pub fn capabilities(&self, reported: Reported) -> Capabilities {
+        let is_native_tcp = self.family == Family::Tcp && !self.is_rxm();
+        let packet_size = match self.family {
+            // A longer send on shm waits for the receiver to fetch it.
+            Family::Shm => reported.inject_size,
+            _ if is_native_tcp => 64 << 10,
+            // rxm's bounce buffer. A longer send is cut up, or takes a rendezvous of rxm's own.
+            _ => 16 << 10,
+        };
+        let packet_size = packet_size.min(reported.max_send_size);
+        Capabilities {
+            provider: self.name.clone(),
+            inject_size: reported.inject_size.min(packet_size),
+            packet_size,
+            max_write_size: reported.max_write_size.min(LONGEST_WRITE),
+            // Only on tcp does gathering save a system call.
+            write_parts: match is_native_tcp {
+                true => reported.write_parts.clamp(1, MAX_WRITE_PARTS),
+                false => 1,
+            },
+            receive_depth: reported.receive_depth,
+            write_data: reported.cq_data_size >= 4 && self.has_sound_write_data(reported),
+            cuda: reported.cuda,
+            dmabuf: reported.cuda && self.is_rdma() && reported.version >= (1, 20),
+        }
+    }
+
+    fn has_sound_write_data(&self, reported: Reported) -> bool {
+        match self.family {
+            // rxm crashes the target when the connection is reset during such a write.
+            Family::Tcp if self.is_rxm() => false,
+            // rxm 1.17 reports the length as 0. 1.22 is the first that we have seen report it.
+            _ if self.is_rxm() => reported.version >= (1, 22),
+            Family::Cxi => reported.version >= (2, 5) && reported.cxi_write_data,
+            _ => true,
+        }
+    }
+}
+
+impl fmt::Display for Provider {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GENEROUS: Reported = Reported {
+        version: (2, 6),
+        inject_size: 4096,
+        max_send_size: usize::MAX,
+        max_write_size: usize::MAX,
+        write_parts: 8,
+        receive_depth: 256,
+        cq_data_size: 8,
+        cxi_write_data: false,
+        cuda: true,
+    };
+
+    #[test]
+    fn remote_cq_data_is_used_only_where_it_is_sound() {
+        for (name, version, cxi_write_data, expected) in [
+            ("tcp", (1, 22), false, true),
+            ("net", (1, 17), false, true),
+            ("tcp;ofi_rxm", (2, 6), false, false),
+            ("net;ofi_rxm", (1, 17), false, false),
+            ("verbs;ofi_rxm", (1, 17), false, false),
+            ("verbs;ofi_rxm", (1, 22), false, true),
+            ("cxi", (2, 4), true, false),
+            ("cxi", (2, 5), false, false),
+            ("cxi", (2, 5), true, true),
+        ] {
+            let reported = Reported {
+                version,
+                cxi_write_data,
+                ..GENEROUS
+            };
+            let capabilities = Provider::new(name).capabilities(reported);
+            assert_eq!(capabilities.write_data, expected, "{name} {version:?}");
+        }
+    }
+
+    #[test]
+    fn a_packet_never_outgrows_the_longest_send() {
+        let reported = Reported {
+            max_send_size: 8928,
+            ..GENEROUS
+        };
+        let capabilities = Provider::new(EFA_DIRECT).capabilities(reported);
+        assert_eq!(capabilities.packet_size, 8928);
+        assert_eq!(capabilities.max_write_size, LONGEST_WRITE);
+    }
+
+    #[test]
+    fn dma_bufs_need_an_rdma_provider_and_libfabric_1_20() {
+        let dmabuf = |name, version| {
+            let reported = Reported {
+                version,
+                ..GENEROUS
+            };
+            Provider::new(name).capabilities(reported).dmabuf
+        };
+        assert!(dmabuf("efa", (1, 20)));
+        assert!(!dmabuf("efa", (1, 19)));
+        assert!(!dmabuf("shm", (2, 6)));
+    }
+}
