@@ -1,0 +1,15 @@
+# The tests that need several hosts, which they make as network namespaces.
+
+source "$(dirname "$0")/../lib/suites.sh"
+cd "$root"
+
+need_build_tools
+need_packages iproute2
+choose_libfabrics 1.22.0
+use_libfabric "${versions[0]}"
+# Built as the caller, so that root leaves no files in the build folder.
+build_suites two_hosts cluster
+need_root "making network namespaces"
+for name in two_hosts cluster; do
+    step 600 "$name, on libfabric ${versions[0]}" "${as_root[@]}" env "${libfabric[@]}" "${suite[$name]}"
+done
