@@ -1,10 +1,57 @@
 //! An RDMA transport on libfabric, with exact control of the eager protocol.
+//!
+//! Two processes, one message. The program starts a copy of itself as the sender:
+//!
+//! ```
+//! use std::{env, process::Command, time::Duration};
+//!
+//! use fabwire::{Config, Engine};
+//!
+//! fn main() -> Result<(), Box<dyn std::error::Error>> {
+//!     let timeout = Duration::from_secs(30);
+//!     // A limit of 0 turns eager off. Without `devices`, fabwire picks the best NIC.
+//!     let config = Config::from_env()?.eager_max_size(4096).devices("lo");
+//!     let engine = Engine::open(&config)?;
+//!     let mut buffer = engine.alloc(1024)?;
+//!
+//!     if let Ok(handle) = env::var("HANDLE") {
+//!         let sender = engine.connect(&handle.parse()?)?.wait(timeout)?;
+//!         buffer[..5].copy_from_slice(b"hello");
+//!         sender.send(buffer, 5, 0)?.wait(timeout)?;
+//!         return Ok(());
+//!     }
+//!
+//!     let listener = engine.listen()?;
+//!     let mut child = Command::new(env::current_exe()?)
+//!         .env("HANDLE", listener.handle().to_string())
+//!         .spawn()?;
+//!     let receiver = listener.wait(timeout)?;
+//!     let message = receiver.recv(buffer, 0)?.wait(timeout)?;
+//!     assert_eq!(&message.buffer[..message.len], b"hello");
+//!     assert_eq!(receiver.stats().eager_messages, 1);
+//!     assert!(child.wait()?.success());
+//!     Ok(())
+//! }
+//! ```
+//!
+//! An [`Engine`] owns the endpoints. A [`Listener`]'s [`Handle`] lets a peer connect, which makes
+//! a one-way channel from a [`Sender`] to a [`Receiver`]. They take a [`Buffer`] by value and
+//! give a [`Request`], which gives the buffer back. Memory that someone else owns, a GPU's too,
+//! comes in as a [`Region`].
+//!
+//! A message goes *eagerly*, at once and through a copy, if the limit is above 0 and the message
+//! is no longer than it. Any other goes by *rendezvous*: the receiver advertises its buffer and
+//! the sender writes into it. Warnings go to the [`log`] crate.
 
 pub mod bootstrap;
 
 mod config;
 
+mod engine;
+
 mod error;
+
+mod protocol;
 
 mod fabric;
 
@@ -14,6 +61,13 @@ mod nccl;
 mod stats;
 
 pub use config::Config;
+
+pub use engine::{
+    Buffer, Connecting, Engine, Frozen, Listener, Message, Receiver, RecvBuffer, Refused, Region,
+    RegionSlice, Request, SendBuffer, Sender,
+};
+
+pub use protocol::Handle;
 
 pub use error::{Error, ErrorKind, Result};
 

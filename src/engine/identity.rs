@@ -1,0 +1,28 @@
+//! Who this process is, for its peers' error messages, and the randomness of its ids.
+
+use std::fs;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::protocol::Identity;
+
+pub(super) fn of_this_process() -> Identity {
+    let host = fs::read_to_string("/proc/sys/kernel/hostname");
+    let pid_space = || {
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+        let namespace = fs::read_link("/proc/self/ns/pid").ok()?;
+        let both = format!("{boot}{}", namespace.display());
+        Some(crc32fast::hash(both.as_bytes()))
+    };
+    Identity::new(
+        host.as_deref().map_or("an unnamed host", str::trim),
+        std::process::id(),
+        pid_space().unwrap_or(0),
+    )
+}
+
+pub(super) fn random() -> Result<u64> {
+    getrandom::u64().map_err(|cause| {
+        let message = format!("the system gave no random bytes: {cause}");
+        Error::new(ErrorKind::System, message)
+    })
+}

@@ -1,0 +1,58 @@
+//! The errors with which channels end.
+
+use super::frame::Reason;
+use super::limits::{MAX_BACKLOG, MAX_OPEN};
+use crate::error::{Error, ErrorKind};
+
+#[derive(Clone, Copy)]
+pub(super) enum Side {
+    Sender,
+    Receiver,
+}
+
+/// What `reason` means to our `side` of a channel with `peer`.
+pub(super) fn to_error(reason: Reason, side: Side, peer: &str) -> Error {
+    let (kind, message) = match reason.code {
+        Reason::TOO_LONG => {
+            let Reason { len, capacity, .. } = reason;
+            let way = match side {
+                Side::Sender => "to",
+                Side::Receiver => "from",
+            };
+            let message = format!(
+                "a message of {len} bytes {way} peer {peer} is longer than its receive of \
+                 {capacity} bytes: the two sides disagree on sizes or order"
+            );
+            (ErrorKind::TooLong, message)
+        }
+        Reason::NO_LISTENER => (
+            ErrorKind::Refused,
+            format!("peer {peer} has no such listener: the handle is stale; get a new one"),
+        ),
+        Reason::BACKLOG_FULL => (
+            ErrorKind::Refused,
+            format!("peer {peer} has {MAX_BACKLOG} connections waiting: it must accept some"),
+        ),
+        _ => (
+            ErrorKind::PeerClosed,
+            format!("peer {peer} closed the channel"),
+        ),
+    };
+    Error::new(kind, message)
+}
+
+/// Logs a channel's first failure, unless it is an ordinary close or its link has logged it.
+pub(super) fn log(error: &Error) {
+    if matches!(error.kind(), ErrorKind::TooLong | ErrorKind::Refused) {
+        log::warn!("{error}");
+    }
+}
+
+pub(super) fn busy() -> Error {
+    // Callers spin on this one, so it is made only once.
+    static BUSY: std::sync::LazyLock<Error> = std::sync::LazyLock::new(|| {
+        let message = format!("the channel has {MAX_OPEN} open requests: finish one, then retry");
+        Error::new(ErrorKind::Busy, message)
+    });
+    BUSY.clone()
+}
