@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::client::{Client, done};
 use super::wire::{MAX_VALUE, Reply, Request, Seat};
 use super::{Job, Server, refusal};
-use crate::{ErrorKind, Result};
+use crate::{ErrorKind, Handle, Result};
 
 /// This process's place in a job. Dropping it leaves the job.
 ///
@@ -70,6 +70,12 @@ impl Worker {
             Reply::Gathered(values) if values.len() == self.world_size() => Some(values),
             _ => None,
         })
+    }
+
+    /// Gives every worker the handles of all, in the order of their ranks.
+    pub fn exchange_handles(&self, handle: &Handle) -> Result<Vec<Handle>> {
+        let all = self.all_gather(&handle.to_bytes())?;
+        all.iter().map(|bytes| Handle::from_bytes(bytes)).collect()
     }
 
     /// Fails if a barrier would, without waiting for the other workers. This is how a busy
