@@ -86,6 +86,7 @@ pub mod internal {
 
     pub use crate::nccl::abi;
     pub use crate::nccl::stats_file::{SizeRange, StatsFile};
+    pub use crate::nccl::tables::linked_table;
 
     pub use crate::fabric::{Bare, PassedOver, passed_over};
 

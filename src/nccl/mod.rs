@@ -1,4 +1,20 @@
 //! The NCCL net plugin: thin tables, versions 6 to 12, over one implementation.
+//!
+//! A call enters through `tables`, which drops the arguments that only some versions have, and
+//! then `calls`, which turns pointers into references, and errors and panics into codes. Below
+//! that, `process` holds what all communicators share, a `context` holds one communicator's
+//! engines and objects, and a `comm` is one end of a connection.
 
 pub mod abi;
+mod calls;
+mod comm;
+mod context;
+mod failure;
+mod gpu_direct;
+mod ledger;
+mod logger;
+mod nic;
+mod process;
+mod requests;
 pub mod stats_file;
+pub mod tables;

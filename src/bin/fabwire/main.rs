@@ -2,6 +2,8 @@
 
 mod bootstrap;
 
+mod check;
+
 mod launch;
 
 mod plugin;
@@ -16,6 +18,9 @@ use clap::{CommandFactory, Parser};
 enum Command {
     /// Run a meeting point for the ranks of jobs, or change a job's members
     Bootstrap(bootstrap::Args),
+
+    /// Drive an NCCL net plugin as NCCL does, with no GPU, and report what it gets wrong
+    Check(check::Arguments),
 
     /// Print a shell's completion script
     Completions {
@@ -44,6 +49,7 @@ impl log::Log for Warnings {
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Bootstrap(args) => bootstrap::run(args),
+        Command::Check(arguments) => check::run(&arguments),
         Command::Completions { shell } => {
             let out = &mut std::io::stdout();
             clap_complete::generate(shell, &mut Command::command(), "fabwire", out);

@@ -160,6 +160,11 @@ impl Comm {
         self.close_once()
     }
 
+    /// Leaves the comm open for good, for `finalize` to reclaim.
+    pub fn abandon(mut self) {
+        self.raw = null_mut();
+    }
+
     fn close_once(&mut self) -> Result<(), CallError> {
         if self.raw.is_null() {
             return Ok(());

@@ -8,6 +8,7 @@ use std::{env, ptr};
 
 use anyhow::{Context, Result, ensure};
 use fabwire::internal::abi::{Table, VERSIONS};
+use fabwire::internal::linked_table;
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 /// Where our own library may be, from the executable's folder. `deps` comes first, because
@@ -51,10 +52,19 @@ impl Plugin {
         })
     }
 
-    /// Loads fabwire's own plugin.
+    /// Loads fabwire's own plugin. `cargo install` leaves no library, so without one this takes
+    /// the same code from the executable.
     pub fn own(version: Option<u32>) -> Result<Self> {
-        let path = Self::own_path().context("libfabwire.so was not found")?;
-        Self::load(&path, version)
+        if let Some(path) = Self::own_path() {
+            return Self::load(&path, version);
+        }
+        let (table, version) = choose(version, |each| linked_table(each).map(ptr::from_ref))
+            .context("cannot use fabwire's plugin")?;
+        Ok(Self {
+            table,
+            version,
+            _library: None,
+        })
     }
 
     /// The library of fabwire's own plugin, if it was installed with this executable.

@@ -16,7 +16,7 @@ use fabwire::internal::abi::Code;
 pub use comm::{Comm, Registration, Request, Span};
 pub use library::Plugin;
 pub use logger::warnings;
-pub use net::{Handle, Listener, Net, Properties};
+pub use net::{Handle, Net};
 
 /// A call that did not return `ncclSuccess`.
 #[derive(Clone, Debug)]

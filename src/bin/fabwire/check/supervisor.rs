@@ -1,0 +1,237 @@
+//! Runs the ranks of one case under a deadline, and makes a verdict of how they ended.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek};
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, ExitStatus};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyhow::{Context, Result, ensure};
+
+use super::Arguments;
+use super::cases::{CASES, Case};
+use super::rank::Remark;
+
+/// How long a rank may go on after the other failed. The cause may be its own crash.
+const GRACE: Duration = Duration::from_millis(200);
+
+/// From the least to the most telling: a case gets the highest of its ranks' verdicts.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Verdict {
+    Pass,
+    Skip,
+    Hang,
+    Fail,
+    Crash,
+}
+
+impl Verdict {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Pass => "pass",
+            Self::Skip => "skip",
+            Self::Hang => "hang",
+            Self::Fail => "fail",
+            Self::Crash => "crash",
+        }
+    }
+}
+
+pub struct Outcome {
+    pub verdict: Verdict,
+    pub detail: String,
+    pub time: Duration,
+}
+
+/// One rank's process. It is killed when this is dropped.
+struct Process {
+    child: Child,
+    /// Its standard output and error, in memory.
+    output: File,
+    status: Option<ExitStatus>,
+}
+
+impl Process {
+    fn start(arguments: &Arguments, case: &Case, rank: usize, line: UnixStream) -> Result<Self> {
+        // SAFETY: the name is a C string.
+        let fd = unsafe { libc::memfd_create(c"output".as_ptr(), libc::MFD_CLOEXEC) };
+        ensure!(fd >= 0, io::Error::last_os_error());
+        // SAFETY: the descriptor is new, and ours.
+        let output = unsafe { File::from_raw_fd(fd) };
+
+        let mut command = Command::new(env::current_exe()?);
+        command.args(["check", "--case", case.name, "--rank", &rank.to_string()]);
+        if let Some(path) = &arguments.plugin {
+            command.arg("--plugin").arg(path);
+        }
+        if let Some(version) = arguments.abi {
+            command.args(["--abi", &version.to_string()]);
+        }
+        let defaults = loopback_settings().iter().chain(case.settings);
+        command.envs(
+            defaults
+                .copied()
+                .filter(|(name, _)| env::var_os(name).is_none()),
+        );
+        command.stdin(OwnedFd::from(line));
+        command
+            .stdout(output.try_clone()?)
+            .stderr(output.try_clone()?);
+        // SAFETY: prctl is async-signal-safe. It keeps a hung rank from outliving us.
+        unsafe {
+            command.pre_exec(|| {
+                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+                Ok(())
+            });
+        }
+        Ok(Self {
+            child: command.spawn().context("cannot start a rank")?,
+            output,
+            status: None,
+        })
+    }
+
+    /// The file's offset is shared with the rank, so this is only for one that has ended.
+    fn output(&mut self) -> io::Result<String> {
+        let mut bytes = Vec::new();
+        self.output.rewind()?;
+        self.output.read_to_end(&mut bytes)?;
+        Ok(String::from_utf8_lossy(&bytes).into())
+    }
+
+    /// Notices its end. Returns the verdict, once there is one.
+    fn poll(&mut self) -> io::Result<Option<(Verdict, String)>> {
+        self.status = self.child.try_wait()?;
+        let Some(status) = self.status else {
+            return Ok(None);
+        };
+        let output = self.output()?;
+        let said = |remark: Remark| remark.find_all(&output).last().map(str::to_owned);
+        let notes = || {
+            Remark::Note
+                .find_all(&output)
+                .collect::<Vec<_>>()
+                .join("; ")
+        };
+        Ok(Some(if let Some(why) = said(Remark::Failed) {
+            (Verdict::Fail, why)
+        } else if let Some(why) = said(Remark::Skipped) {
+            (Verdict::Skip, why)
+        } else if said(Remark::Dying).is_some()
+            || status.success() && said(Remark::Passed).is_some()
+        {
+            (Verdict::Pass, notes())
+        } else {
+            let step = said(Remark::Step).unwrap_or_else(|| "starting".into());
+            (Verdict::Crash, format!("ended with {status} while {step}"))
+        }))
+    }
+
+    fn kill(&mut self) {
+        if self.status.is_none() {
+            remove_shared_memory(self.child.id());
+            let _ = self.child.kill();
+            self.status = self.child.wait().ok();
+        }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// Removes the files that libfabric's shm provider would leave behind if `pid` were killed now.
+pub fn remove_shared_memory(pid: u32) {
+    let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap_or_default();
+    let paths = maps.lines().filter_map(|line| line.rsplit(' ').next());
+    // It has its peers' files mapped too. Its own have its id in their names.
+    let pid = pid.to_string();
+    let is_own = |path: &&str| path.split(|c: char| !c.is_ascii_digit()).any(|n| n == pid);
+    for path in paths
+        .filter(|path| path.starts_with("/dev/shm/"))
+        .filter(is_own)
+    {
+        let _ = fs::remove_file(path);
+    }
+}
+
+/// Keeps the traffic on loopback, unless the user chose a device, or a provider that has none.
+fn loopback_settings() -> &'static [(&'static str, &'static str)] {
+    let provider = env::var("FABWIRE_PROVIDER").or_else(|_| env::var("FI_PROVIDER"));
+    let has_loopback = provider.map_or(true, |name| name.to_lowercase().contains("tcp"));
+    let is_chosen = |name| env::var_os(name).is_some();
+    if !has_loopback || is_chosen("FABWIRE_DEVICES") || is_chosen("FI_TCP_IFACE") {
+        return &[];
+    }
+    &[
+        ("FABWIRE_DEVICES", "=lo"),
+        ("FI_TCP_IFACE", "lo"),
+        ("NCCL_SOCKET_IFNAME", "=lo"),
+    ]
+}
+
+/// Names the plugin, or says why it cannot be loaded and initialised.
+pub fn describe(arguments: &Arguments) -> Result<String> {
+    let Outcome {
+        verdict, detail, ..
+    } = supervise(arguments, &CASES[0])?;
+    ensure!(verdict == Verdict::Pass, "{detail}");
+    Ok(detail)
+}
+
+pub fn supervise(arguments: &Arguments, case: &Case) -> Result<Outcome> {
+    let start = Instant::now();
+    let lines: [UnixStream; 2] = UnixStream::pair()?.into();
+    let mut ranks = (lines.into_iter().take(case.ranks).enumerate())
+        .map(|(rank, line)| Process::start(arguments, case, rank, line))
+        .collect::<Result<Vec<_>>>()?;
+
+    let mut verdicts = vec![None; ranks.len()];
+    let mut deadline = arguments.timeout;
+    while verdicts.contains(&None) && start.elapsed() < deadline {
+        thread::sleep(Duration::from_millis(5));
+        for (rank, verdict) in ranks.iter_mut().zip(&mut verdicts) {
+            if verdict.is_none() {
+                *verdict = rank.poll()?;
+            }
+            if matches!(verdict, Some((Verdict::Fail | Verdict::Crash, _))) {
+                deadline = deadline.min(start.elapsed() + GRACE);
+            }
+        }
+    }
+
+    let mut findings = Vec::new();
+    for (number, (rank, verdict)) in ranks.iter_mut().zip(verdicts).enumerate() {
+        rank.kill();
+        let output = rank.output()?;
+        let step = Remark::Step.find_all(&output).last().unwrap_or("starting");
+        let hung = || (Verdict::Hang, format!("still {step} at the deadline"));
+        let (verdict, detail) = verdict.unwrap_or_else(hung);
+        if verdict == Verdict::Crash || env::var_os("NCCL_DEBUG").is_some() {
+            for line in output.lines().filter(|line| Remark::is_absent_from(line)) {
+                eprintln!("{} {number}: {line}", case.name);
+            }
+        }
+        findings.push(match verdict > Verdict::Skip && case.ranks > 1 {
+            true => (verdict, format!("rank {number}: {detail}")),
+            false => (verdict, detail),
+        });
+    }
+
+    let worst = findings.iter().map(|(verdict, _)| *verdict).max();
+    let mut details: Vec<_> = (findings.into_iter())
+        .filter(|(verdict, detail)| Some(*verdict) == worst && !detail.is_empty())
+        .map(|(_, detail)| detail)
+        .collect();
+    details.dedup();
+    Ok(Outcome {
+        verdict: worst.unwrap_or(Verdict::Pass),
+        detail: details.join("; "),
+        time: start.elapsed(),
+    })
+}

@@ -1,0 +1,219 @@
+//! One communicator's engines, and the listeners, half-made connections and comms on them.
+//!
+//! When a peer does not confirm that it has stopped writing, `deregMr` closes the whole engine.
+//! So two communicators never share one, and a closed engine is replaced on the next use.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+use std::{mem, ptr};
+
+use parking_lot::Mutex;
+
+use super::abi::{HANDLE_LEN, Opaque};
+use super::comm::{Channel, Comm};
+use super::failure::{Logged, Reporter};
+use super::ledger::CountedEngine;
+use super::nic::Nic;
+use crate::{Config, Connecting, Engine, Handle, Result};
+
+thread_local! {
+    /// A `Weak` of this names the thread, and tells whether it has ended.
+    static THREAD: Arc<()> = Arc::new(());
+}
+
+/// What stands for a communicator.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Scope {
+    /// The context, from version 11. Its engines stay open until `finalize`.
+    Context,
+    /// The thread that calls `listen` or `connect`: NCCL has one service thread for each
+    /// communicator. An engine closes with its last comm or listener.
+    Thread,
+}
+
+pub(super) struct Context {
+    config: Config,
+    scope: Scope,
+    engines: Mutex<Vec<Opened>>,
+    /// By the address of the handle, which NCCL keeps for all retries.
+    connects: Mutex<HashMap<usize, Connect>>,
+    /// Owns what NCCL has pointers to, by those pointers.
+    objects: Mutex<HashMap<usize, Arc<dyn Send + Sync>>>,
+}
+
+struct Opened {
+    nic: &'static Nic,
+    /// Under [`Scope::Thread`].
+    thread: Option<Weak<()>>,
+    engine: Weak<CountedEngine>,
+    /// Under [`Scope::Context`].
+    _kept: Option<Arc<CountedEngine>>,
+}
+
+/// Where a listener or a comm belongs.
+#[derive(Clone)]
+pub(super) struct Home {
+    pub engine: Arc<CountedEngine>,
+    pub nic: &'static Nic,
+    pub context: Arc<Context>,
+}
+
+struct Connect {
+    /// Tells a retry from a new connection whose handle lies where an abandoned one did.
+    handle: [u8; HANDLE_LEN],
+    connecting: Connecting,
+    thread: Option<Weak<()>>,
+    engine: Arc<CountedEngine>,
+    nic: &'static Nic,
+}
+
+pub(super) struct Listener {
+    listener: crate::Listener,
+    reporter: Reporter,
+    pub home: Home,
+}
+
+impl Context {
+    pub fn new(config: Config, scope: Scope) -> Self {
+        Self {
+            config,
+            scope,
+            engines: Mutex::default(),
+            connects: Mutex::default(),
+            objects: Mutex::default(),
+        }
+    }
+
+    fn thread(&self) -> Option<Weak<()>> {
+        (self.scope == Scope::Thread).then(|| THREAD.with(Arc::downgrade))
+    }
+
+    /// The caller's engine on `nic`.
+    fn engine(&self, nic: &'static Nic) -> Result<Arc<CountedEngine>> {
+        self.forget_abandoned_connects();
+        let thread = self.thread();
+        let name = |thread: &Option<Weak<()>>| thread.as_ref().map(Weak::as_ptr);
+        let mut engines = self.engines.lock();
+        engines.retain(|opened| opened.engine.upgrade().is_some_and(|it| !it.is_closed()));
+        let found = (engines.iter())
+            .filter(|opened| ptr::eq(opened.nic, nic) && name(&opened.thread) == name(&thread))
+            .find_map(|opened| opened.engine.upgrade());
+        if let Some(engine) = found {
+            return Ok(engine);
+        }
+        let engine = Arc::new(CountedEngine::new(Engine::open_on(
+            &nic.rails,
+            &self.config,
+        )?));
+        engines.push(Opened {
+            nic,
+            thread,
+            engine: Arc::downgrade(&engine),
+            _kept: (self.scope == Scope::Context).then(|| engine.clone()),
+        });
+        Ok(engine)
+    }
+
+    /// Without `finalize`, the end of its thread is the only sign that a connect was abandoned.
+    pub fn forget_abandoned_connects(&self) {
+        let has_ended = |thread: &Weak<()>| thread.strong_count() == 0;
+        let abandoned: Vec<_> = (self.connects.lock())
+            .extract_if(|_, connect| connect.thread.as_ref().is_some_and(has_ended))
+            .collect();
+        drop(abandoned);
+    }
+
+    fn home(self: &Arc<Self>, engine: Arc<CountedEngine>, nic: &'static Nic) -> Home {
+        let context = self.clone();
+        Home {
+            engine,
+            nic,
+            context,
+        }
+    }
+
+    /// Returns a pointer to a [`Listener`], and its handle.
+    pub fn listen(self: &Arc<Self>, nic: &'static Nic) -> Result<(Opaque, Handle)> {
+        let engine = self.engine(nic)?;
+        let listener = engine.listen()?;
+        let handle = listener.handle();
+        let listener = Listener {
+            listener,
+            reporter: Reporter::default(),
+            home: self.home(engine, nic),
+        };
+        Ok((self.keep(listener), handle))
+    }
+
+    /// Starts or continues a connection. Returns a pointer to a [`Comm`], or null for not yet.
+    pub fn connect(
+        self: &Arc<Self>,
+        nic: &'static Nic,
+        handle: &[u8; HANDLE_LEN],
+    ) -> Result<Opaque, Logged> {
+        let address = ptr::from_ref(handle).addr();
+        let earlier = self.connects.lock().remove(&address);
+        let mut connect = match earlier.filter(|it| it.handle == *handle && ptr::eq(it.nic, nic)) {
+            Some(retried) => retried,
+            None => {
+                let parsed = Handle::from_bytes(handle)?;
+                let engine = self.engine(nic)?;
+                Connect {
+                    handle: *handle,
+                    connecting: engine.connect(&parsed)?,
+                    thread: self.thread(),
+                    engine,
+                    nic,
+                }
+            }
+        };
+        match connect.connecting.test() {
+            Ok(Some(sender)) => {
+                let home = self.home(connect.engine, nic);
+                Ok(self.keep(Comm::new(Channel::Send(sender), home)))
+            }
+            Ok(None) => {
+                self.connects.lock().insert(address, connect);
+                Ok(ptr::null_mut())
+            }
+            Err(error) => Err(Reporter::default().report(error)),
+        }
+    }
+
+    fn keep(&self, object: impl Send + Sync + 'static) -> Opaque {
+        let object = Arc::new(object);
+        let pointer = Arc::as_ptr(&object).cast_mut();
+        self.objects.lock().insert(pointer.addr(), object);
+        pointer.cast()
+    }
+
+    /// Closes and frees a listener or a comm.
+    pub fn release(&self, object: Opaque) {
+        // Closing may wait for the peer, so it happens outside the lock.
+        let object = self.objects.lock().remove(&object.addr());
+        drop(object);
+    }
+
+    /// Closes and frees everything, also what NCCL abandoned.
+    pub fn finalize(&self) {
+        // Engines first: each waits for all its peers at once, where comms would wait in turn.
+        let engines = mem::take(&mut *self.engines.lock());
+        for engine in engines.iter().filter_map(|opened| opened.engine.upgrade()) {
+            engine.close();
+        }
+        let connects = mem::take(&mut *self.connects.lock());
+        let objects = mem::take(&mut *self.objects.lock());
+        drop((connects, objects, engines));
+    }
+}
+
+impl Listener {
+    /// Returns a pointer to a [`Comm`], or null for not yet.
+    pub fn accept(&self) -> Result<Opaque, Logged> {
+        let accepted = (self.listener.accept()).map_err(|error| self.reporter.report(error))?;
+        Ok(accepted.map_or(ptr::null_mut(), |receiver| {
+            let comm = Comm::new(Channel::Receive(receiver), self.home.clone());
+            self.home.context.keep(comm)
+        }))
+    }
+}

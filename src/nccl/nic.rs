@@ -1,0 +1,202 @@
+//! A device as NCCL sees it, physical or fused, and its properties in each version's layout.
+
+use std::ffi::{CString, c_int};
+use std::os::unix::ffi::OsStrExt;
+use std::{array, env, ptr};
+
+use super::abi::{
+    Identity, Link, MAX_GROUP, MembersV9, MembersV12, Offload, PropertiesHead, PropertiesV6,
+    PropertiesV7, PropertiesV8, PropertiesV9, PropertiesV11, PropertiesV12,
+};
+use super::gpu_direct::{self, Abilities, Offer};
+use crate::{Device, MemoryKind};
+
+/// The longest message whose size `test` can report.
+pub(super) const MAX_MESSAGE_LEN: usize = c_int::MAX as usize;
+/// NCCL allows 255 bytes, and a suffix may follow.
+const MAX_NAME_LEN: usize = 240;
+
+pub(super) struct Nic {
+    pub name: CString,
+    /// The physical devices that it stands for, by NCCL's numbers. Never empty.
+    pub members: Vec<usize>,
+    /// What its engines are opened on.
+    pub rails: Vec<Device>,
+    pub offer: Offer,
+    pci_path: Option<CString>,
+    speed_mbps: u64,
+}
+
+impl Nic {
+    /// Describes `members` of `devices`, under a name that none of `others` has. If `rail_count`
+    /// asks for more rails than there are members, the devices after the first are added.
+    pub fn new(
+        devices: &[Device],
+        members: Vec<usize>,
+        rail_count: Option<usize>,
+        others: &[&Self],
+    ) -> Self {
+        let first = &devices[members[0]];
+        let following = (members[0]..devices.len()).chain(0..members[0]);
+        let rails: Vec<_> = (members.iter().copied())
+            .chain(following.filter(|index| !members.contains(index)))
+            .take(rail_count.unwrap_or(members.len()))
+            .map(|index| devices[index].clone())
+            .collect();
+        let all_support = |kind| rails.iter().all(|rail| rail.supports(kind));
+        let abilities = Abilities {
+            cuda: all_support(MemoryKind::Cuda),
+            dma_buf: all_support(MemoryKind::DmaBuf { fd: -1, offset: 0 }),
+            writes_in_order: rails.iter().all(Device::writes_in_order),
+        };
+        let names: Vec<_> = members.iter().map(|&each| devices[each].name()).collect();
+        let is_taken = |name: &CString| others.iter().any(|other| other.name == *name);
+        let pci_path = first.pci_path().map(|path| path.as_os_str().as_bytes());
+        Self {
+            name: unique_name(&names, first.provider(), is_taken),
+            offer: gpu_direct::offer(abilities, env::var("NCCL_PROTO").ok().as_deref()),
+            pci_path: pci_path.and_then(|path| CString::new(path).ok()),
+            speed_mbps: (members.iter().take(rails.len()))
+                .filter_map(|&each| devices[each].speed_mbps())
+                .sum(),
+            members,
+            rails,
+        }
+    }
+
+    fn head(&'static self) -> PropertiesHead {
+        PropertiesHead {
+            identity: Identity {
+                name: self.name.as_ptr(),
+                pci_path: self
+                    .pci_path
+                    .as_ref()
+                    .map_or(ptr::null(), |path| path.as_ptr()),
+                guid: self.rails[0].guid(),
+            },
+            ptr_support: self.offer.ptr_support,
+            // 1 would make NCCL 2.20 to 2.23 rely on oversize sends being cut short.
+            reg_is_global: 0,
+            force_flush: 0,
+            link: Link {
+                speed: self.speed_mbps.try_into().unwrap_or(c_int::MAX),
+                port: self.rails[0].port() as c_int,
+                latency: 0.0,
+                max_comms: 1 << 16,
+                max_recvs: MAX_GROUP as c_int,
+            },
+            offload: Offload {
+                kind: 0,
+                version: 0,
+            },
+        }
+    }
+
+    fn member_list<const N: usize>(&self) -> [c_int; N] {
+        array::from_fn(|index| self.members.get(index).map_or(0, |&member| member as c_int))
+    }
+}
+
+/// NCCL merges devices of one name, also with those of its own verbs transport, and would then
+/// keep that one's speed and GPUDirect flag. So the provider is part of the name.
+fn unique_name(members: &[&str], provider: &str, is_taken: impl Fn(&CString) -> bool) -> CString {
+    let core_provider = provider.split(';').next().unwrap_or(provider);
+    let mut base = format!("{}@{core_provider}", members.join("+")).into_bytes();
+    base.truncate(MAX_NAME_LEN);
+    base.retain(|&byte| byte != 0);
+    let suffixes = [String::new()]
+        .into_iter()
+        .chain((2..).map(|n| format!("#{n}")));
+    suffixes
+        .filter_map(|suffix| CString::new([&base, suffix.as_bytes()].concat()).ok())
+        .find(|name| !is_taken(name))
+        .unwrap_or_default()
+}
+
+impl From<&'static Nic> for PropertiesV6 {
+    fn from(nic: &'static Nic) -> Self {
+        let head = nic.head();
+        Self {
+            identity: head.identity,
+            ptr_support: head.ptr_support,
+            link: head.link,
+        }
+    }
+}
+
+impl From<&'static Nic> for PropertiesV7 {
+    fn from(nic: &'static Nic) -> Self {
+        Self {
+            v6: nic.into(),
+            offload: nic.head().offload,
+        }
+    }
+}
+
+impl From<&'static Nic> for PropertiesV8 {
+    fn from(nic: &'static Nic) -> Self {
+        let head = nic.head();
+        Self {
+            identity: head.identity,
+            ptr_support: head.ptr_support,
+            reg_is_global: head.reg_is_global,
+            link: head.link,
+            offload: head.offload,
+        }
+    }
+}
+
+impl From<&'static Nic> for PropertiesV9 {
+    fn from(nic: &'static Nic) -> Self {
+        Self {
+            head: nic.head(),
+            members: MembersV9 {
+                count: nic.members.len() as c_int,
+                devices: nic.member_list(),
+            },
+            max_p2p_bytes: MAX_MESSAGE_LEN,
+            max_coll_bytes: MAX_MESSAGE_LEN,
+        }
+    }
+}
+
+impl From<&'static Nic> for PropertiesV11 {
+    fn from(nic: &'static Nic) -> Self {
+        Self {
+            v9: nic.into(),
+            max_multi_request_size: 1,
+        }
+    }
+}
+
+impl From<&'static Nic> for PropertiesV12 {
+    fn from(nic: &'static Nic) -> Self {
+        let v11 = PropertiesV11::from(nic);
+        Self {
+            head: v11.v9.head,
+            members: MembersV12 {
+                count: v11.v9.members.count,
+                devices: nic.member_list(),
+            },
+            max_p2p_bytes: v11.v9.max_p2p_bytes,
+            max_coll_bytes: v11.v9.max_coll_bytes,
+            max_multi_request_size: v11.max_multi_request_size,
+            rail_id: -1,
+            plane_id: -1,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_are_unique_and_fit_nccl() {
+        let name = unique_name(&["mlx5_0", "mlx5_1"], "verbs;ofi_rxm", |_| false);
+        assert_eq!(name, c"mlx5_0+mlx5_1@verbs");
+        let taken = |name: &CString| [c"lo@tcp", c"lo@tcp#2"].contains(&name.as_c_str());
+        assert_eq!(unique_name(&["lo"], "tcp", taken), c"lo@tcp#3");
+        assert!(unique_name(&[&"x".repeat(300)], "tcp", |_| false).count_bytes() <= 255);
+    }
+}
