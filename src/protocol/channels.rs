@@ -183,6 +183,11 @@ impl Protocol {
     }
 
     #[inline]
+    pub fn has_orders(&self) -> bool {
+        !self.ledger.orders.is_empty()
+    }
+
+    #[inline]
     pub fn poll_order(&mut self) -> Option<WriteOrder> {
         self.ledger.orders.pop_front()
     }

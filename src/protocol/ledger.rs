@@ -194,7 +194,7 @@ impl Ledger {
         let request = &mut self.requests[id];
         request.pending -= 1;
         if request.pending == 0 && request.released {
-            self.requests.remove(id);
+            self.requests.discard(id);
         }
     }
 
@@ -205,7 +205,7 @@ impl Ledger {
         request.released = true;
         let owner = request.owner;
         if request.pending == 0 {
-            self.requests.remove(id);
+            self.requests.discard(id);
         }
         owner
     }

@@ -140,6 +140,16 @@ impl<T> Table<T> {
         Some(value)
     }
 
+    /// Like [`Table::remove`] for a live id, without moving the value out.
+    #[inline]
+    pub fn discard(&mut self, id: Id<T>) {
+        let entry = &mut self.entries[id.index as usize];
+        assert!(entry.generation == id.generation, "{id:?} is not live");
+        entry.value = None;
+        entry.generation = entry.generation.wrapping_add(1);
+        self.free.push(id.index);
+    }
+
     /// One more than the highest index ever used: the bound for a walk with [`Table::id_at`].
     pub fn span(&self) -> u32 {
         self.entries.len() as u32

@@ -199,17 +199,22 @@ impl<F: Fabric> Core<F> {
         }
         let count = self.completions.len();
         if count > 0 {
-            let mut completions = std::mem::take(&mut self.completions);
-            (completions.drain(..)).for_each(|completion| self.handle_completion(completion));
-            self.completions = completions;
-            self.post_writes();
-            self.post_packets(true);
+            self.handle_completions();
         }
         count
     }
 
+    #[inline(never)]
+    fn handle_completions(&mut self) {
+        let mut completions = std::mem::take(&mut self.completions);
+        (completions.drain(..)).for_each(|completion| self.handle_completion(completion));
+        self.completions = completions;
+        self.post_writes();
+        self.post_packets(true);
+    }
+
     /// Gives the provider everything that is ready.
-    #[inline]
+    #[inline(always)]
     pub fn transmit(&mut self) {
         if !self.resources.is_closed() {
             self.post_writes();

@@ -184,6 +184,13 @@ impl<F: Fabric> Core<F> {
 
     #[inline]
     pub(super) fn post_packets(&mut self, only_urgent: bool) {
+        if self.protocol.ready_link(0).is_some() {
+            self.post_ready_packets(only_urgent);
+        }
+    }
+
+    #[inline(never)]
+    fn post_ready_packets(&mut self, only_urgent: bool) {
         let mut position = 0;
         while let Some(link) = self.protocol.ready_link(position) {
             if (!only_urgent || self.protocol.links()[link].is_urgent())

@@ -67,13 +67,23 @@ impl<F: Fabric> Core<F> {
             peer.backoff -= 1;
             return Ok(false);
         }
+        if peer.addresses.len() < addresses.len() {
+            self.insert_addresses(link)?;
+        }
+        Ok(true)
+    }
+
+    #[cold]
+    fn insert_addresses(&mut self, link: LinkId) -> Result<()> {
+        let addresses = self.protocol.links()[link].addresses();
+        let peer = peer_of(&mut self.peers, link);
         while let Some(address) = addresses.get(peer.addresses.len()) {
             let rail = &mut self.resources.rails[peer.addresses.len()];
             let inserted = rail.insert(address.bytes());
             peer.addresses
                 .push(inserted.inspect_err(|_| peer.backoff = u32::MAX)?);
         }
-        Ok(true)
+        Ok(())
     }
 
     /// Fails a link for a provider's error. After one, what has arrived is unknown.

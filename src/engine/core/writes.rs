@@ -75,6 +75,13 @@ impl Write {
 impl<F: Fabric> Core<F> {
     #[inline]
     pub(super) fn post_writes(&mut self) {
+        if self.protocol.has_orders() || !self.writing.is_empty() {
+            self.post_ready_writes();
+        }
+    }
+
+    #[inline(never)]
+    fn post_ready_writes(&mut self) {
         while let Some(order) = self.protocol.poll_order() {
             self.queue_write(order);
         }
@@ -292,7 +299,7 @@ impl<F: Fabric> Core<F> {
             (false, _) => WriteEnd::Abandoned(signals),
         };
         (self.protocol).handle_write_end(&mut self.resources, &write.order, end);
-        self.writes.remove(id);
+        self.writes.discard(id);
     }
 
     /// Takes the writes of closed channels out of a link's queue.
