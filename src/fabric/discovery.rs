@@ -202,7 +202,10 @@ impl<'a> Search<'a> {
             )
         };
         if let Some(visible) = &self.visible {
-            message += &format!(". FI_PROVIDER={visible} limits what libfabric offers");
+            let known = PREFERRED.join(", ");
+            message += &format!(
+                ". FI_PROVIDER={visible} hides every other provider; fabwire knows {known} and shm"
+            );
         }
         Error::new(ErrorKind::NoDevice, message)
     }

@@ -4,6 +4,8 @@ mod bootstrap;
 
 mod check;
 
+mod info;
+
 mod launch;
 
 mod plugin;
@@ -16,6 +18,9 @@ use clap::{CommandFactory, Parser};
 #[derive(Parser)]
 #[command(name = "fabwire", version)]
 enum Command {
+    /// Show the libfabric version, the usable devices and the settings in force
+    Info,
+
     /// Run a meeting point for the ranks of jobs, or change a job's members
     Bootstrap(bootstrap::Args),
 
@@ -48,6 +53,7 @@ impl log::Log for Warnings {
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
+        Command::Info => info::run(),
         Command::Bootstrap(args) => bootstrap::run(args),
         Command::Check(arguments) => check::run(&arguments),
         Command::Completions { shell } => {

@@ -1,0 +1,117 @@
+//! `fabwire info`, and through it how the environment steers discovery. Nothing is sent.
+
+#![cfg(feature = "cli")]
+
+use std::process::Command;
+
+struct Outcome {
+    succeeded: bool,
+    /// With each run of spaces made one.
+    report: String,
+    complaints: String,
+}
+
+fn info(variables: &[(&str, &str)]) -> Outcome {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_fabwire"));
+    for (name, _) in std::env::vars_os() {
+        let text = name.to_string_lossy();
+        if ["FABWIRE_", "FI_", "OFI_NCCL_"]
+            .iter()
+            .any(|prefix| text.starts_with(prefix))
+        {
+            command.env_remove(name);
+        }
+    }
+    let output = command
+        .arg("info")
+        .envs(variables.iter().copied())
+        .output()
+        .unwrap();
+    let report = String::from_utf8(output.stdout).unwrap();
+    let words: Vec<_> = report.split(' ').filter(|word| !word.is_empty()).collect();
+    Outcome {
+        succeeded: output.status.success(),
+        report: words.join(" "),
+        complaints: String::from_utf8(output.stderr).unwrap(),
+    }
+}
+
+#[test]
+fn it_shows_the_version_the_devices_and_each_settings_source() {
+    let Outcome {
+        succeeded,
+        report,
+        complaints,
+    } = info(&[
+        ("FABWIRE_DEVICES", "=lo"),
+        ("OFI_NCCL_EAGER_MAX_SIZE", "4 KB"),
+        ("FABWIRE_BOOTSTRAP_TOKEN", "hunter2"),
+        ("FABWIRE_RAIL", "2"),
+    ]);
+    assert!(succeeded, "{complaints}");
+    let (major, minor) = fabwire::libfabric_version();
+    for part in [
+        &format!("libfabric {major}.{minor}\n"),
+        "\n lo tcp",
+        "\n shm shm it cannot leave this host",
+        "FABWIRE_EAGER_MAX_SIZE 4096 $OFI_NCCL_EAGER_MAX_SIZE",
+        "FABWIRE_PEER_TIMEOUT 30s default",
+    ] {
+        assert!(report.contains(part), "{part:?} is not in {report}");
+    }
+    assert!(!report.contains("hunter2"));
+    assert_eq!(complaints.matches("Did you mean FABWIRE_RAILS?").count(), 1);
+}
+
+#[test]
+fn the_provider_and_interface_variables_are_obeyed() {
+    let lo = ("FABWIRE_DEVICES", "=lo");
+    for (variables, expected) in [
+        (&[("FI_PROVIDER", "shm")][..], "shm shm "),
+        (&[("FI_PROVIDER", "shm"), lo], "shm shm "),
+        (&[("FABWIRE_PROVIDER", "shm"), lo], "shm shm "),
+        (&[("FI_PROVIDER", "tcp"), ("FI_TCP_IFACE", "lo")], "lo tcp"),
+        (&[("FI_PROVIDER", "tcp;ofi_rxm"), lo], "lo tcp;ofi_rxm "),
+        (
+            &[("FABWIRE_PROVIDER", "TCP;ofi_rxm"), lo],
+            "lo tcp;ofi_rxm ",
+        ),
+    ] {
+        let Outcome {
+            report, complaints, ..
+        } = info(variables);
+        let best = report.split("PCI path\n ").nth(1).expect(&complaints);
+        assert!(best.starts_with(expected), "{variables:?}: {report}");
+    }
+}
+
+#[test]
+fn what_does_not_exist_is_an_error_that_lists_what_does() {
+    for (variables, parts) in [
+        (&[("FABWIRE_PROVIDER", "tpc")][..], ["\"tpc\"", "shm"]),
+        (&[("FI_PROVIDER", "tpc")], ["FI_PROVIDER=tpc", "shm"]),
+        (
+            &[("FI_PROVIDER", "tcp"), ("FI_TCP_IFACE", "nic7")],
+            ["FI_TCP_IFACE=nic7", "lo"],
+        ),
+        (
+            &[("FABWIRE_DEVICES", "nic7")],
+            ["FABWIRE_DEVICES=nic7", "lo"],
+        ),
+        (
+            &[("FABWIRE_EAGER_MAX_SIZE", "lots")],
+            ["FABWIRE_EAGER_MAX_SIZE=\"lots\"", "1 MiB"],
+        ),
+    ] {
+        let Outcome {
+            succeeded,
+            complaints,
+            ..
+        } = info(variables);
+        assert!(!succeeded, "{variables:?}");
+        assert!(
+            parts.iter().all(|part| complaints.contains(part)),
+            "{complaints}"
+        );
+    }
+}
