@@ -1,5 +1,6 @@
 //! Plain `fi_send` and `fi_recv` with no protocol on top: the benchmark's baseline.
 
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::slice;
 
@@ -11,24 +12,24 @@ use super::interface::{
 };
 use crate::error::{Error, ErrorKind, Result};
 
-/// An endpoint with one peer, and registered slots to send from and receive into.
+/// An endpoint with one peer, that sends from and receives into its caller's memory.
 ///
 /// A slot is busy from a post that returns `true` until [`poll`](Self::poll) finds its
 /// completion. Methods panic on a slot that does not exist.
 pub struct Bare {
     endpoint: Endpoint,
     peer: Option<PeerAddress>,
-    /// Raw, because the provider writes to both while we hold `&mut self`.
-    memory: NonNull<[u8]>,
+    memory: *mut u8,
+    len: usize,
+    /// Raw, because the provider writes to them while we hold `&mut self`.
     contexts: NonNull<[Context]>,
     descriptor: Descriptor,
-    slot_len: usize,
     /// The length of what each slot last received, or `None` while it is busy.
     slots: Vec<Option<usize>>,
     completions: Vec<Completion>,
 }
 
-// SAFETY: the pointers are to allocations that it owns.
+// SAFETY: it owns the contexts, and the memory is not tied to a thread.
 unsafe impl Send for Bare {}
 
 fn invalid(message: impl Into<String>) -> Error {
@@ -36,32 +37,25 @@ fn invalid(message: impl Into<String>) -> Error {
 }
 
 impl Bare {
-    /// Opens an endpoint with `slots` zeroed slots of `slot_len` bytes each.
-    pub fn open(device: &Device, slots: usize, slot_len: usize) -> Result<Self> {
-        let mut memory = Vec::new();
-        let total = slots.saturating_mul(slot_len).max(1);
-        memory.try_reserve_exact(total).map_err(|_| {
-            let message = format!("cannot allocate {slots} buffers of {slot_len} bytes");
-            Error::new(ErrorKind::Exhausted, message)
-        })?;
-        memory.resize(total, 0_u8);
+    /// Opens an endpoint with `slots` slots for operations, and registers `memory` on it.
+    ///
+    /// # Safety
+    /// The `len` bytes at `memory`, at least one, stay mapped until the result is dropped.
+    pub unsafe fn open(device: &Device, memory: *mut u8, len: usize, slots: usize) -> Result<Self> {
         let contexts: Vec<_> = (0..slots).map(|_| Context::default()).collect();
         let mut this = Self {
             endpoint: Endpoint::open(device)?,
             peer: None,
-            memory: Box::leak(memory.into_boxed_slice()).into(),
+            memory,
+            len,
             contexts: Box::leak(contexts.into_boxed_slice()).into(),
             descriptor: Descriptor(0),
-            slot_len,
             slots: vec![Some(0); slots],
             completions: Vec::with_capacity(64),
         };
-        let (start, access) = (this.start_of(0) as usize, Access::SendAndReceive);
-        // SAFETY: the memory is freed only after the endpoint has closed.
-        let registration = unsafe {
-            this.endpoint
-                .register(start, total, MemoryKind::Host, access)
-        };
+        let (start, access) = (memory as usize, Access::SendAndReceive);
+        // SAFETY: the caller keeps the memory until the endpoint has closed.
+        let registration = unsafe { this.endpoint.register(start, len, MemoryKind::Host, access) };
         this.descriptor = registration?.descriptor;
         Ok(this)
     }
@@ -77,14 +71,17 @@ impl Bare {
         Ok(())
     }
 
-    /// Sends the start of a slot. `false` means: poll, then try again.
+    /// Sends a range of the memory. `false` means: poll, then try again.
     ///
     /// What fits is injected, as `fi_pingpong` does, and leaves the slot idle.
+    ///
+    /// # Safety
+    /// Nothing writes to the range while the slot is busy.
     #[inline]
-    pub fn post_send(&mut self, slot: usize, len: usize) -> Result<bool> {
+    pub unsafe fn post_send(&mut self, slot: usize, range: Range<usize>) -> Result<bool> {
         let to = self.peer.ok_or_else(|| invalid("no peer is connected"))?;
-        let (packet, context) = self.claim(slot, len)?;
-        if len > self.endpoint.capabilities().inject_size {
+        let (packet, context) = self.claim(slot, range)?;
+        if packet.len > self.endpoint.capabilities().inject_size {
             return self.post(
                 slot,
                 Operation::Send {
@@ -94,18 +91,21 @@ impl Bare {
                 },
             );
         }
-        // SAFETY: the slot is idle and holds `len` bytes, which are copied during the call.
+        // SAFETY: the range lies in the memory, and is copied during the call.
         let posted = unsafe {
-            let packet = slice::from_raw_parts(self.start_of(slot), len);
+            let packet = slice::from_raw_parts(packet.address as *const u8, packet.len);
             self.endpoint.post(Operation::Inject { to, packet })?
         };
         Ok(posted == Posted::Yes)
     }
 
-    /// Offers the start of a slot for the next message. `false` means: poll, then try again.
+    /// Offers a range of the memory for the next message. `false` means: poll, then try again.
+    ///
+    /// # Safety
+    /// Nothing else touches the range while the slot is busy.
     #[inline]
-    pub fn post_recv(&mut self, slot: usize, capacity: usize) -> Result<bool> {
-        let (buffer, context) = self.claim(slot, capacity)?;
+    pub unsafe fn post_recv(&mut self, slot: usize, range: Range<usize>) -> Result<bool> {
+        let (buffer, context) = self.claim(slot, range)?;
         self.post(slot, Operation::Receive { buffer, context })
     }
 
@@ -133,31 +133,15 @@ impl Bare {
         self.slots[slot]
     }
 
-    /// The bytes of a slot, unless it is busy.
-    pub fn slot(&mut self, slot: usize) -> Option<&mut [u8]> {
-        self.slots[slot]?;
-        // SAFETY: the slot exists, and the provider is done with it.
-        Some(unsafe { slice::from_raw_parts_mut(self.start_of(slot), self.slot_len) })
-    }
-
     #[inline]
-    fn start_of(&self, slot: usize) -> *mut u8 {
-        self.memory
-            .as_ptr()
-            .cast::<u8>()
-            .wrapping_add(slot * self.slot_len)
-    }
-
-    #[inline]
-    fn claim(&self, slot: usize, len: usize) -> Result<(Local, NonNull<Context>)> {
-        if self.slots[slot].is_none() || len > self.slot_len {
-            return Err(invalid(format!(
-                "slot {slot} is busy, or shorter than {len} bytes"
-            )));
+    fn claim(&self, slot: usize, range: Range<usize>) -> Result<(Local, NonNull<Context>)> {
+        if self.slots[slot].is_none() || range.start > range.end || range.end > self.len {
+            let message = format!("slot {slot} is busy, or {range:?} is outside the memory");
+            return Err(invalid(message));
         }
         let local = Local {
-            address: self.start_of(slot) as usize,
-            len,
+            address: self.memory as usize + range.start,
+            len: range.len(),
             descriptor: self.descriptor,
         };
         // SAFETY: there is a context for each slot.
@@ -178,11 +162,8 @@ impl Bare {
 impl Drop for Bare {
     fn drop(&mut self) {
         match self.endpoint.close() {
-            // SAFETY: both came from boxes, and the closed endpoint touches them no more.
-            Ok(()) => unsafe {
-                drop(Box::from_raw(self.memory.as_ptr()));
-                drop(Box::from_raw(self.contexts.as_ptr()));
-            },
+            // SAFETY: they came from a box, and the closed endpoint touches them no more.
+            Ok(()) => drop(unsafe { Box::from_raw(self.contexts.as_ptr()) }),
             Err(error) => log::warn!("{error}"),
         }
     }

@@ -320,21 +320,28 @@ fn device_memory_is_refused_where_it_is_not_offered() {
 #[test]
 fn the_bare_baseline_carries_every_size() {
     for provider in PROVIDERS {
-        let [mut near, mut far] = [(); 2].map(|()| Bare::open(&device(provider), 2, LEN).unwrap());
+        // The first half is sent, and the second received into.
+        let mut memory = vec![0_u8; 2 * LEN];
+        let base = memory.as_mut_ptr();
+        // SAFETY: both are dropped before the memory.
+        let open = |()| unsafe { Bare::open(&device(provider), base, 2 * LEN, 2) }.unwrap();
+        let [mut near, mut far] = [(); 2].map(open);
         near.connect(far.address()).unwrap();
         far.connect(near.address()).unwrap();
         for len in [0, 8, 5000, LEN] {
-            near.slot(1).unwrap().fill(len as u8 + 1);
-            assert!(far.post_recv(0, LEN).unwrap());
-            assert!(far.slot(0).is_none() && far.post_recv(0, 1).is_err());
+            memory[..LEN].fill(len as u8 + 1);
+            // SAFETY: the memory is left alone until both slots are idle.
+            let mut post_recv = || unsafe { far.post_recv(0, LEN..2 * LEN) };
+            assert!(post_recv().unwrap() && post_recv().is_err());
             let mut is_posted = false;
             until("the message", || {
-                is_posted = is_posted || near.post_send(1, len).unwrap();
+                // SAFETY: as above.
+                is_posted = is_posted || unsafe { near.post_send(1, 0..len) }.unwrap();
                 near.poll().and(far.poll()).unwrap();
                 far.finished(0).is_some() && near.finished(1).is_some()
             });
             assert_eq!(far.finished(0), Some(len));
-            assert!(far.slot(0).unwrap()[..len] == near.slot(1).unwrap()[..len]);
+            assert!(memory[LEN..][..len] == memory[..len]);
         }
     }
 }
