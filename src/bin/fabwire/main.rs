@@ -1,5 +1,7 @@
 //! The `fabwire` command.
 
+mod bench;
+
 mod bootstrap;
 
 mod check;
@@ -9,6 +11,8 @@ mod info;
 mod launch;
 
 mod plugin;
+
+mod tune;
 
 use std::process::ExitCode;
 
@@ -20,6 +24,15 @@ use clap::{CommandFactory, Parser};
 enum Command {
     /// Show the libfabric version, the usable devices and the settings in force
     Info,
+
+    /// Measure eager on against off, beside bare libfabric and other NCCL plugins
+    Bench(Box<bench::BenchArgs>),
+
+    #[command(name = bench::worker::COMMAND, hide = true)]
+    BenchWorker,
+
+    /// Recommend an eager limit for this fabric, or for a job's profile
+    Tune(Box<tune::TuneArgs>),
 
     /// Run a meeting point for the ranks of jobs, or change a job's members
     Bootstrap(bootstrap::Args),
@@ -54,6 +67,9 @@ impl log::Log for Warnings {
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Info => info::run(),
+        Command::Bench(args) => bench::run(&args),
+        Command::BenchWorker => bench::worker::run(),
+        Command::Tune(args) => tune::run(&args),
         Command::Bootstrap(args) => bootstrap::run(args),
         Command::Check(arguments) => check::run(&arguments),
         Command::Completions { shell } => {

@@ -1,0 +1,90 @@
+//! The fabric that a rank measures, and the environment that leads its workers there.
+
+use std::env;
+
+use anyhow::Result;
+use fabwire::internal::config_values;
+use fabwire::{Config, Device};
+use serde::{Deserialize, Serialize};
+
+use super::contender::Contender;
+use super::cores::Allowance;
+
+const LOOPBACK: &str = "=lo";
+
+/// What a rank has to measure with.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Site {
+    pub libfabric: String,
+    pub provider: String,
+    pub device: String,
+    pub allowance: Allowance,
+    /// Whether we chose loopback, the user having chosen nothing.
+    on_loopback: bool,
+}
+
+impl Site {
+    pub fn survey(provider: Option<&str>, is_local: bool) -> Result<Self> {
+        let mut config = Config::from_env()?;
+        if let Some(provider) = provider {
+            config = config.provider(provider);
+        }
+        let is_chosen = config_values(&config)?.devices.is_some() || is_set("FI_TCP_IFACE");
+        // Providers such as shm and efa have no loopback device, and run on their best.
+        let loopback = (is_local && !is_chosen)
+            .then(|| Device::discover(&config.clone().devices(LOOPBACK)).ok())
+            .flatten();
+        let on_loopback = loopback.is_some();
+        let devices = loopback.map_or_else(|| Device::discover(&config), Ok)?;
+        let (major, minor) = fabwire::libfabric_version();
+        Ok(Self {
+            libfabric: format!("{major}.{minor}"),
+            provider: devices[0].provider().to_owned(),
+            device: devices[0].name().to_owned(),
+            allowance: Allowance::of_this_process()?,
+            on_loopback,
+        })
+    }
+
+    /// What a contender's worker gets on top of our own environment. Later entries win.
+    pub fn variables(&self, contender: &Contender) -> Vec<(String, String)> {
+        let mut variables = Vec::new();
+        let mut set = |name: &str, value: &str| variables.push((name.into(), value.into()));
+        set("FABWIRE_PROVIDER", &self.provider);
+        if self.on_loopback {
+            set("FABWIRE_DEVICES", LOOPBACK);
+        }
+        match contender {
+            Contender::Fabwire(variant) => {
+                let limit = variant.eager_max_size.to_string();
+                set("FABWIRE_EAGER_MAX_SIZE", &limit);
+                if let Some(rails) = variant.rails {
+                    set("FABWIRE_RAILS", &rails.to_string());
+                }
+            }
+            Contender::Plugin(choice) => {
+                let defaults = self.foreign_defaults().filter(|(name, _)| !is_set(name));
+                defaults.for_each(|(name, value)| set(name, value));
+                variables.extend_from_slice(&choice.variables);
+            }
+            Contender::Bare => {}
+        }
+        variables
+    }
+
+    /// Leads other plugins to the same fabric, as far as their settings are known.
+    fn foreign_defaults(&self) -> impl Iterator<Item = (&str, &str)> {
+        let loopback = [
+            ("FI_TCP_IFACE", "lo"),
+            ("NCCL_SOCKET_IFNAME", "lo"),
+            // aws-ofi-nccl's own list holds lo too.
+            ("OFI_NCCL_EXCLUDE_TCP_IF", "docker0"),
+        ];
+        let loopback = loopback.into_iter().filter(|_| self.device == "lo");
+        loopback.chain([("FI_PROVIDER", self.provider.as_str())])
+    }
+}
+
+fn is_set(name: &str) -> bool {
+    env::var_os(name).is_some()
+}

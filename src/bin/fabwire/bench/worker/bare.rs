@@ -1,0 +1,81 @@
+//! The baseline: plain `fi_send` and `fi_recv`, with the same buffers, depth and loops.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use anyhow::Result;
+use fabwire::internal::Bare;
+use fabwire::{Config, Device};
+
+use super::Control;
+use super::driver::Link;
+use super::memory::Memory;
+use crate::bench::workload::WINDOW;
+
+/// Sends take the first [`WINDOW`] slots, and receives those after them.
+pub struct BareLink<'a> {
+    bare: Bare,
+    device: Device,
+    _memory: PhantomData<&'a Memory>,
+}
+
+impl<'a> BareLink<'a> {
+    pub fn open(control: &mut Control, memory: &'a Memory) -> Result<Self> {
+        let device = Device::discover(&Config::from_env()?)?.swap_remove(0);
+        // SAFETY: the link borrows the mapping.
+        let mut bare = unsafe { Bare::open(&device, memory.base(), memory.len(), 2 * WINDOW) }?;
+        bare.connect(&control.exchange(bare.address())?)?;
+        Ok(Self {
+            bare,
+            device,
+            _memory: PhantomData,
+        })
+    }
+
+    /// Drives the provider only for a request that is not known to be done.
+    #[inline]
+    fn test(&mut self, slot: usize) -> Result<Option<usize>> {
+        if self.bare.finished(slot).is_none() {
+            self.bare.poll()?;
+        }
+        Ok(self.bare.finished(slot))
+    }
+
+    #[inline]
+    fn poll_unless(&mut self, is_posted: bool) -> Result<bool> {
+        if !is_posted {
+            self.bare.poll()?;
+        }
+        Ok(is_posted)
+    }
+}
+
+impl Link for BareLink<'_> {
+    fn description(&self) -> String {
+        format!("fi_send and fi_recv on {}", self.device.name())
+    }
+
+    #[inline]
+    fn post_send(&mut self, slot: usize, payload: Range<usize>) -> Result<bool> {
+        // SAFETY: the driver leaves a range alone while it is posted.
+        let is_posted = unsafe { self.bare.post_send(slot, payload) }?;
+        self.poll_unless(is_posted)
+    }
+
+    #[inline]
+    fn post_receive(&mut self, slot: usize, buffer: Range<usize>) -> Result<bool> {
+        // SAFETY: as in `post_send`.
+        let is_posted = unsafe { self.bare.post_recv(WINDOW + slot, buffer) }?;
+        self.poll_unless(is_posted)
+    }
+
+    #[inline]
+    fn test_send(&mut self, slot: usize) -> Result<bool> {
+        Ok(self.test(slot)?.is_some())
+    }
+
+    #[inline]
+    fn test_receive(&mut self, slot: usize) -> Result<Option<usize>> {
+        self.test(WINDOW + slot)
+    }
+}

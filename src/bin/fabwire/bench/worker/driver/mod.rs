@@ -1,0 +1,352 @@
+//! The timed loops, written once for every kind of link.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use hdrhistogram::Histogram;
+
+use super::memory::Memory;
+use super::{Counters, Job, Outcome, Side};
+use crate::bench::workload::{Metric, Shape, Step, WINDOW, Workload, receive_capacity};
+
+/// An ordered channel in each direction, over ranges of the worker's [`Memory`].
+///
+/// No call blocks. Each direction has [`WINDOW`] slots of one open request each, and requests
+/// are tested in the order of their posts.
+pub trait Link {
+    /// What the link is, for the head of the report.
+    fn description(&self) -> String;
+
+    /// `false` means that nothing was posted: try again.
+    fn post_send(&mut self, slot: usize, payload: Range<usize>) -> Result<bool>;
+
+    /// `false` means that nothing was posted: try again.
+    fn post_receive(&mut self, slot: usize, buffer: Range<usize>) -> Result<bool>;
+
+    fn test_send(&mut self, slot: usize) -> Result<bool>;
+
+    /// The message's length, once it has arrived.
+    fn test_receive(&mut self, slot: usize) -> Result<Option<usize>>;
+
+    /// What this end has sent so far, if the link can tell.
+    fn counters(&self) -> Option<Counters> {
+        None
+    }
+}
+
+/// Polls without pause, but lets a process that wants the core have it now and then.
+#[derive(Clone, Copy)]
+struct Spin {
+    /// One less than the number of fruitless polls between two yields.
+    mask: u32,
+    polls: u32,
+}
+
+impl Spin {
+    fn new(shares_cpu: bool) -> Self {
+        let mask = if shares_cpu { 0 } else { 1023 };
+        Self { mask, polls: 0 }
+    }
+
+    #[inline]
+    fn idle(&mut self) {
+        self.polls = self.polls.wrapping_add(1);
+        if self.polls & self.mask == 0 {
+            std::thread::yield_now();
+        }
+    }
+
+    #[inline]
+    fn until(mut self, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+        while !is_done()? {
+            self.idle();
+        }
+        Ok(())
+    }
+
+    /// Stands for an application that computes, and so makes no call.
+    fn compute(self, time: Duration) -> Result<()> {
+        let start = Instant::now();
+        self.until(|| Ok(start.elapsed() >= time))
+    }
+}
+
+/// A message, by which both ends know its bytes.
+#[derive(Clone, Copy)]
+struct Message {
+    serial: u64,
+    step: Step,
+}
+
+/// The messages of one pass, in order.
+#[derive(Clone)]
+struct Messages<'a> {
+    steps: &'a [Step],
+    position: usize,
+    serials: Range<u64>,
+}
+
+impl Iterator for Messages<'_> {
+    type Item = Message;
+
+    #[inline]
+    fn next(&mut self) -> Option<Message> {
+        let serial = self.serials.next()?;
+        let step = self.steps[self.position];
+        self.position += 1;
+        if self.position == self.steps.len() {
+            self.position = 0;
+        }
+        Some(Message { serial, step })
+    }
+}
+
+impl Message {
+    fn stream_slot(self) -> usize {
+        self.serial as usize % WINDOW
+    }
+}
+
+/// Runs one end of each job.
+pub struct Driver<'a, L> {
+    link: L,
+    memory: &'a Memory,
+    side: Side,
+    spin: Spin,
+    next_serial: u64,
+    /// The size of the receives of this job.
+    capacity: usize,
+    /// Whether payloads are checked as they arrive, which is too slow to be timed.
+    checks_each: bool,
+    /// The message that each slot holds, until it is checked or the slot is posted again.
+    unchecked: [Option<Message>; WINDOW],
+    /// In nanoseconds.
+    samples: Histogram<u64>,
+}
+
+impl<'a, L: Link> Driver<'a, L> {
+    pub fn new(link: L, memory: &'a Memory, side: Side, shares_cpu: bool) -> Result<Self> {
+        let hour = Duration::from_secs(3600).as_nanos() as u64;
+        Ok(Self {
+            link,
+            memory,
+            side,
+            spin: Spin::new(shares_cpu),
+            next_serial: 0,
+            capacity: 0,
+            checks_each: false,
+            unchecked: [None; WINDOW],
+            samples: Histogram::new_with_max(hour, 3)?,
+        })
+    }
+
+    pub fn run(&mut self, job: &Job) -> Result<Outcome> {
+        let (workload, steps) = (&job.workload, job.workload.steps());
+        self.capacity = receive_capacity(workload.largest());
+        self.checks_each = job.checks_each;
+        // The warm-up ends with a message from the responder, which brings the ends into step.
+        self.pass(workload, &steps, job.warm_up)?;
+        self.samples.reset();
+
+        let before = self.link.counters();
+        let start = Instant::now();
+        self.pass(workload, &steps, job.iterations)?;
+        let elapsed = start.elapsed();
+        let after = self.link.counters();
+
+        (0..WINDOW).try_for_each(|slot| self.check(slot))?;
+        let quantile = |share| Duration::from_nanos(self.samples.value_at_quantile(share));
+        Ok(Outcome {
+            elapsed,
+            median_and_p99: (!self.samples.is_empty()).then(|| [0.5, 0.99].map(quantile)),
+            counters: after.zip(before).map(|(after, before)| after.since(before)),
+        })
+    }
+
+    fn pass(&mut self, workload: &Workload, steps: &[Step], iterations: u64) -> Result<()> {
+        let first = self.next_serial;
+        self.next_serial += iterations;
+        let messages = Messages {
+            steps,
+            position: 0,
+            serials: first..self.next_serial,
+        };
+        match (workload.shape, self.side) {
+            (Shape::PingPong, Side::Initiator) => self.ping(messages, workload.metric),
+            (Shape::PingPong, Side::Responder) => self.pong(messages),
+            (Shape::Stream, Side::Initiator) => self.stream_out(messages),
+            (Shape::Stream, Side::Responder) => self.stream_in(messages),
+        }
+    }
+
+    fn ping(&mut self, messages: Messages<'_>, metric: Metric) -> Result<()> {
+        let mut start = Instant::now();
+        for message in messages {
+            let lateness = message.step.lateness;
+            if lateness.is_zero() {
+                self.offer()?;
+            }
+            self.send(message)?;
+            if metric == Metric::SendTime {
+                self.sample(start.elapsed());
+            }
+            if !lateness.is_zero() {
+                self.spin.compute(lateness)?;
+                self.offer()?;
+            }
+            self.receive(message)?;
+            let end = Instant::now();
+            if metric != Metric::SendTime {
+                self.sample((end - start) / 2);
+            }
+            start = end;
+        }
+        Ok(())
+    }
+
+    fn pong(&mut self, messages: Messages<'_>) -> Result<()> {
+        let mut messages = messages.peekable();
+        let mut is_offered = false;
+        while let Some(message) = messages.next() {
+            if !is_offered {
+                self.spin.compute(message.step.lateness)?;
+                self.offer()?;
+            }
+            self.receive(message)?;
+            is_offered = messages.peek().is_some_and(|m| m.step.lateness.is_zero());
+            if is_offered {
+                self.offer()?;
+            }
+            self.send(message)?;
+        }
+        Ok(())
+    }
+
+    fn stream_out(&mut self, messages: Messages<'_>) -> Result<()> {
+        self.windowed(
+            messages,
+            |driver, message| driver.post_send(message.stream_slot(), message),
+            |driver, message| driver.link.test_send(message.stream_slot()),
+        )?;
+        self.offer()?;
+        self.receive(RECEIPT)
+    }
+
+    fn stream_in(&mut self, messages: Messages<'_>) -> Result<()> {
+        self.windowed(
+            messages,
+            |driver, message| driver.post_receive(message.stream_slot()),
+            |driver, message| driver.test_receive(message.stream_slot(), message),
+        )?;
+        self.send(RECEIPT)
+    }
+
+    /// Fills the window, retires what has finished, oldest first, and starts over.
+    #[inline]
+    fn windowed(
+        &mut self,
+        mut messages: Messages<'_>,
+        post: impl Fn(&mut Self, Message) -> Result<bool>,
+        test: impl Fn(&mut Self, Message) -> Result<bool>,
+    ) -> Result<()> {
+        let mut unfinished = messages.clone();
+        let (mut next, mut oldest) = (messages.next(), unfinished.next());
+        let mut open = 0;
+        let mut spin = self.spin;
+        while oldest.is_some() {
+            while let Some(message) = next
+                && open < WINDOW
+                && post(self, message)?
+            {
+                open += 1;
+                next = messages.next();
+            }
+            let open_before = open;
+            while let Some(message) = oldest
+                && open > 0
+                && test(self, message)?
+            {
+                open -= 1;
+                oldest = unfinished.next();
+            }
+            if open == open_before {
+                spin.idle();
+            } else {
+                spin = self.spin;
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends one message, with no other open.
+    #[inline]
+    fn send(&mut self, message: Message) -> Result<()> {
+        self.spin.until(|| self.post_send(0, message))?;
+        self.spin.until(|| self.link.test_send(0))
+    }
+
+    /// Posts one receive, with no other open.
+    #[inline]
+    fn offer(&mut self) -> Result<()> {
+        self.spin.until(|| self.post_receive(0))
+    }
+
+    /// Waits for the receive of [`Self::offer`].
+    #[inline]
+    fn receive(&mut self, message: Message) -> Result<()> {
+        self.spin.until(|| self.test_receive(0, message))
+    }
+
+    #[inline]
+    fn post_send(&mut self, slot: usize, message: Message) -> Result<bool> {
+        let payload = self.memory.payload(message.serial, message.step.len);
+        self.link.post_send(slot, payload)
+    }
+
+    #[inline]
+    fn post_receive(&mut self, slot: usize) -> Result<bool> {
+        self.unchecked[slot] = None;
+        let buffer = self.memory.slot(slot, self.capacity);
+        self.link.post_receive(slot, buffer)
+    }
+
+    #[inline]
+    fn test_receive(&mut self, slot: usize, message: Message) -> Result<bool> {
+        let Some(len) = self.link.test_receive(slot)? else {
+            return Ok(false);
+        };
+        let sent = message.step.len;
+        ensure!(len == sent, "a message of {sent} bytes arrived as {len}");
+        self.unchecked[slot] = Some(message);
+        if self.checks_each {
+            self.check(slot)?;
+        }
+        Ok(true)
+    }
+
+    #[cold]
+    fn check(&mut self, slot: usize) -> Result<()> {
+        let Some(message) = self.unchecked[slot].take() else {
+            return Ok(());
+        };
+        let payload = self.memory.payload(message.serial, message.step.len);
+        let slot = self.memory.slot(slot, self.capacity);
+        // SAFETY: posting a receive on the slot would have cleared its entry.
+        unsafe { self.memory.check(slot, payload) }
+    }
+
+    #[inline]
+    fn sample(&mut self, time: Duration) {
+        self.samples.saturating_record(time.as_nanos() as u64);
+    }
+}
+
+/// Ends a stream, so that its time includes the delivery of the last message.
+const RECEIPT: Message = Message {
+    serial: 0,
+    step: Step::on_time(1),
+};
+
+#[cfg(test)]
+mod tests;

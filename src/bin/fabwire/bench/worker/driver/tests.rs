@@ -1,0 +1,107 @@
+//! The loops against a link that echoes, and that can be made to lie.
+
+use std::collections::VecDeque;
+
+use super::*;
+
+/// Answers each message with itself, as the responder of a ping-pong does.
+struct Echo<'a> {
+    memory: &'a Memory,
+    sent: VecDeque<Range<usize>>,
+    posted: VecDeque<Range<usize>>,
+    /// Sends made while no receive was posted for the answer.
+    unanswerable: usize,
+    delivered: u64,
+    /// What happens to the message with this serial number.
+    fault: Option<(u64, Fault)>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fault {
+    FlipsLastByte,
+    WritesNothing,
+    ReportsShort,
+}
+
+impl Link for &mut Echo<'_> {
+    fn description(&self) -> String {
+        "echo".to_owned()
+    }
+
+    fn post_send(&mut self, _: usize, payload: Range<usize>) -> Result<bool> {
+        self.unanswerable += usize::from(self.posted.is_empty());
+        self.sent.push_back(payload);
+        Ok(true)
+    }
+
+    fn post_receive(&mut self, _: usize, buffer: Range<usize>) -> Result<bool> {
+        assert!(buffer.len() >= 128 << 10);
+        self.posted.push_back(buffer);
+        Ok(true)
+    }
+
+    fn test_send(&mut self, _: usize) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn test_receive(&mut self, _: usize) -> Result<Option<usize>> {
+        let (from, to) = (self.sent.pop_front(), self.posted.pop_front());
+        let (from, to) = (from.unwrap(), to.unwrap());
+        let has = |fault| self.fault == Some((self.delivered, fault));
+        // SAFETY: no other reference to the mapping lives during a call of the link.
+        let all = unsafe { std::slice::from_raw_parts_mut(self.memory.base(), self.memory.len()) };
+        if !has(Fault::WritesNothing) {
+            all.copy_within(from.clone(), to.start);
+        }
+        all[to.start + from.len() - 1] ^= u8::from(has(Fault::FlipsLastByte));
+        let len = from.len() - usize::from(has(Fault::ReportsShort));
+        self.delivered += 1;
+        Ok(Some(len))
+    }
+}
+
+/// Runs 2 + 8 round trips, and tells how many sends came before their answer's receive.
+fn run(workload: Workload, checks_each: bool, fault: Option<(u64, Fault)>) -> Result<usize> {
+    let memory = Memory::new(workload.largest())?;
+    let mut echo = Echo {
+        memory: &memory,
+        sent: VecDeque::new(),
+        posted: VecDeque::new(),
+        unanswerable: 0,
+        delivered: 0,
+        fault,
+    };
+    let job = Job {
+        workload,
+        warm_up: 2,
+        iterations: 8,
+        checks_each,
+    };
+    Driver::new(&mut echo, &memory, Side::Initiator, false)?.run(&job)?;
+    assert_eq!(echo.delivered, 10);
+    Ok(echo.unanswerable)
+}
+
+#[test]
+fn each_receive_is_posted_before_the_send_that_provokes_it_unless_it_is_late() {
+    assert_eq!(run(Workload::ping_pong(100), true, None).unwrap(), 0);
+    let late = Workload::late(100, Duration::from_micros(1));
+    assert_eq!(run(late, true, None).unwrap(), 10);
+}
+
+#[test]
+fn a_wrong_byte_a_stale_buffer_and_a_wrong_length_are_caught() {
+    let faults = [
+        (Fault::FlipsLastByte, "is corrupt: byte 99 is"),
+        (Fault::WritesNothing, "is corrupt: byte 0 is"),
+        (Fault::ReportsShort, "of 100 bytes arrived as 99"),
+    ];
+    for (fault, complaint) in faults {
+        // Any message of a checked pass, and the last of a timed one.
+        for (checks_each, serial) in [(true, 4), (false, 9)] {
+            let result = run(Workload::ping_pong(100), checks_each, Some((serial, fault)));
+            let error = result.unwrap_err().to_string();
+            assert!(error.contains(complaint), "{error}");
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! A job's profile, summed over its processes, and the traffic that stands for it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use fabwire::internal::{SizeClass, StatsFile};
+use serde::Serialize;
+
+use crate::bench::workload::{Metric, Shape, Step, Workload};
+
+/// How many messages stand for the job.
+pub const CYCLE: usize = 256;
+
+/// Longer messages, and later receives, are cut down to these. They would cost the same under
+/// every limit, and only make the replay long.
+pub const MAX_LEN: usize = 2 << 20;
+pub const MAX_LATENESS: Duration = Duration::from_millis(1);
+
+#[derive(Serialize)]
+pub struct JobProfile {
+    pub files: usize,
+    pub providers: BTreeSet<String>,
+    /// How many messages went eagerly when the job ran.
+    pub eager_sends: u64,
+    /// Smallest first, and never empty.
+    pub classes: Vec<Class>,
+}
+
+/// The messages of one range of sizes.
+#[derive(Serialize)]
+pub struct Class {
+    pub max_size: u64,
+    pub sends: u64,
+    pub mean_size: u64,
+    /// Those whose receive was posted after they were sent.
+    pub late: u64,
+    pub mean_lateness_us: f64,
+    /// How many of the [`CYCLE`] messages stand for those on time, and for the late ones.
+    pub replayed: [usize; 2],
+}
+
+impl JobProfile {
+    pub fn read(paths: &[PathBuf]) -> Result<Self> {
+        let mut sums = BTreeMap::<u64, SizeClass>::new();
+        let (mut providers, mut eager_sends) = (BTreeSet::new(), 0_u64);
+        for path in paths {
+            let file = StatsFile::read(path)?;
+            providers.insert(file.provider);
+            eager_sends = eager_sends.saturating_add(file.counters.sent.eager_messages);
+            for range in file.size_classes {
+                *sums.entry(range.max_size).or_default() += range.counts;
+            }
+        }
+        let classes = classes(&sums);
+        ensure!(
+            !classes.is_empty(),
+            "{} recorded no sends: give the files of all the job's processes",
+            match paths {
+                [path] => path.display().to_string(),
+                _ => format!("these {} files", paths.len()),
+            }
+        );
+        Ok(Self {
+            files: paths.len(),
+            providers,
+            eager_sends,
+            classes,
+        })
+    }
+
+    /// A ping-pong with the job's sizes and lateness, in its proportions.
+    pub fn workload(&self) -> Workload {
+        let steps = self.classes.iter().flat_map(|class| {
+            let len = class.mean_size.min(MAX_LEN as u64) as usize;
+            let lateness = Duration::from_secs_f64(class.mean_lateness_us / 1e6).min(MAX_LATENESS);
+            let steps = [Step::on_time(len), Step { len, lateness }];
+            steps.into_iter().zip(class.replayed)
+        });
+        Workload {
+            shape: Shape::PingPong,
+            metric: Metric::Rate,
+            mix: steps.filter(|&(_, count)| count > 0).collect(),
+        }
+    }
+}
+
+fn classes(sums: &BTreeMap<u64, SizeClass>) -> Vec<Class> {
+    let sent = || sums.iter().filter(|(_, counts)| counts.sends > 0);
+    let total: f64 = sent().map(|(_, counts)| counts.sends as f64).sum();
+    // Rounding the running sum keeps the total exact, and gives each part its share to within one.
+    let (mut seen, mut dealt) = (0.0, 0);
+    let mut deal = |sends: u64| {
+        seen += sends as f64;
+        let due = (seen / total * CYCLE as f64).round() as usize;
+        due - std::mem::replace(&mut dealt, due)
+    };
+    let class = |(&max_size, counts): (&u64, &SizeClass)| {
+        // A late receive shows as a wait at the sender or, for an eager message, as an early
+        // arrival at the receiver. Files of only some processes may hold more of those than sends.
+        let events = counts.waits.saturating_add(counts.early_arrivals);
+        let nanos = counts.wait_nanos.saturating_add(counts.early_nanos);
+        let late = events.min(counts.sends);
+        Class {
+            max_size,
+            sends: counts.sends,
+            mean_size: counts.bytes.div_ceil(counts.sends),
+            late,
+            mean_lateness_us: nanos.checked_div(events).unwrap_or(0) as f64 / 1e3,
+            replayed: [counts.sends - late, late].map(&mut deal),
+        }
+    };
+    sent().map(class).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn counts(sends: u64, len: u64, waits: u64, early_arrivals: u64, nanos: u64) -> SizeClass {
+        let mut class = SizeClass::default();
+        (class.sends, class.bytes) = (sends, sends * len);
+        (class.waits, class.wait_nanos) = (waits, waits * nanos);
+        (class.early_arrivals, class.early_nanos) = (early_arrivals, early_arrivals * nanos);
+        class
+    }
+
+    fn mix(sums: &[(u64, SizeClass)]) -> Vec<(usize, u128, usize)> {
+        let job = JobProfile {
+            files: 1,
+            providers: BTreeSet::new(),
+            eager_sends: 0,
+            classes: classes(&sums.iter().copied().collect()),
+        };
+        let flat = |(step, count): (Step, usize)| (step.len, step.lateness.as_micros(), count);
+        job.workload().mix.into_iter().map(flat).collect()
+    }
+
+    #[test]
+    fn the_replay_keeps_the_proportions_of_sizes_and_of_late_receives() {
+        let small = counts(3000, 100, 500, 500, 40_000);
+        let large = counts(1000, 60_000, 0, 0, 0);
+        let expected = [(100, 0, 128), (100, 40, 64), (60_000, 0, 64)];
+        assert_eq!(mix(&[(128, small), (65536, large)]), expected);
+    }
+
+    #[test]
+    fn extremes_are_cut_down() {
+        let huge = counts(10, 1 << 30, 10, 90, 5_000_000_000);
+        let only_received = counts(0, 8, 0, 7, 1000);
+        let expected = [(MAX_LEN, MAX_LATENESS.as_micros(), CYCLE)];
+        assert_eq!(mix(&[(8, only_received), (1 << 30, huge)]), expected);
+    }
+}

@@ -1,0 +1,292 @@
+//! `fabwire bench` and `fabwire tune`, run as a user runs them. No test judges speed.
+
+use std::fs;
+use std::path::Path;
+use std::process::{Child, Command, Output, Stdio};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+/// Few and short rounds, for tests that need no interval.
+const QUICK: &str = "--rounds 1 --iterations 16";
+
+fn fabwire(arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_fabwire"));
+    command.args(arguments.split_whitespace());
+    command.current_dir(env!("CARGO_MANIFEST_DIR"));
+    // The tests choose their own limits. The provider may come from the test matrix.
+    for name in ["FABWIRE_EAGER_MAX_SIZE", "OFI_NCCL_EAGER_MAX_SIZE"] {
+        command.env_remove(name);
+    }
+    command.stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+fn stdout(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && stderr.is_empty(), "{stderr}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn json(arguments: &str) -> Value {
+    serde_json::from_str(&stdout(fabwire(arguments).arg("--json"))).unwrap()
+}
+
+fn complaint(output: Output) -> String {
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert!(!output.status.success() && output.stdout.is_empty());
+    assert!(!stderr.contains("panicked"), "{stderr}");
+    stderr
+}
+
+fn each<'a>(list: &'a Value, field: &'a str) -> Vec<&'a Value> {
+    let items = list.as_array().unwrap();
+    items.iter().map(|item| &item[field]).collect()
+}
+
+/// Whether `new` has every field of `old`, in lists too, with a value of the same type.
+fn keeps_fields(old: &Value, new: &Value) -> bool {
+    match (old, new) {
+        (Value::Object(old), Value::Object(new)) => {
+            (old.iter()).all(|(name, old)| new.get(name).is_some_and(|new| keeps_fields(old, new)))
+        }
+        (Value::Array(old), Value::Array(new)) => keeps_fields(&old[0], &new[0]),
+        _ => std::mem::discriminant(old) == std::mem::discriminant(new),
+    }
+}
+
+#[test]
+fn with_no_choices_it_shows_on_beside_off_from_0_bytes_to_4_mib() {
+    let text = stdout(&mut fabwire("bench --rounds 1 --duration 1ms"));
+    let wanted = "== pingpong|== stream|== late|on 8 KiB|on / off|/ bare|p99|MB/s| 0 B |4 MiB";
+    for part in wanted.split('|') {
+        assert!(text.contains(part), "no {part:?} in\n{text}");
+    }
+    assert!(text.lines().all(|l| l.chars().count() <= 100), "{text}");
+}
+
+#[test]
+fn json_keeps_version_1_and_its_counters_prove_the_path() {
+    let options = "--rounds 6 --iterations 4 --pattern pingpong";
+    let report = json(&format!(
+        "bench {options} --sizes 0,100,101 --eager-max-size 100,-1"
+    ));
+    let version_1 = serde_json::from_str(include_str!("fixtures/bench-v1.json")).unwrap();
+    assert!(keeps_fields(&version_1, &report), "{report:#}");
+    assert_eq!(report["version"], 1);
+    assert_eq!(
+        each(&report["contenders"], "name"),
+        ["on 100 B", "off", "bare"]
+    );
+    for (row, eager) in each(&report["results"], "measurements")
+        .iter()
+        .zip([24, 24, 0])
+    {
+        let [on, off] = [0, 1].map(|contender| &row[contender]["traffic"]);
+        assert_eq!(on["eager_messages"], eager, "{row:#}");
+        assert_eq!(on["rendezvous_messages"], 24 - eager, "{row:#}");
+        assert_eq!(off["rendezvous_messages"], 24, "{row:#}");
+    }
+}
+
+#[test]
+fn rails_and_idle_channels_are_compared_with_their_absence() {
+    let options = "--rails 1,2 --idle-channels 5 --eager-max-size 1k --no-bare";
+    let report = json(&format!(
+        "bench {QUICK} {options} --pattern mixed,mixed-pingpong --sizes 256k"
+    ));
+    let comparisons = &report["results"][0]["comparisons"];
+    let pairs = each(comparisons, "subject")
+        .into_iter()
+        .zip(each(comparisons, "reference"));
+    let pairs: Vec<String> = pairs.map(|(a, b)| format!("{a}/{b}")).collect();
+    assert!(pairs.contains(&r#""on 1 KiB (x2)"/"on 1 KiB (x1)""#.into()));
+    assert!(pairs.contains(&r#""on 1 KiB (x1 +5)"/"on 1 KiB (x1)""#.into()));
+    let description = report["contenders"][2]["description"].as_str().unwrap();
+    assert!(description.contains('+'), "{description}");
+}
+
+#[test]
+fn csv_and_a_plot_come_from_one_run() {
+    let folder = tempfile::tempdir().unwrap();
+    let plot = folder.path().join("speed.svg");
+    let mut command = fabwire(&format!(
+        "bench {QUICK} --pattern stream --sizes 0 --csv --plot"
+    ));
+    let csv = stdout(command.arg(&plot));
+    let lines: Vec<&str> = csv.lines().collect();
+    assert!(lines[0].starts_with("pattern,size,contender,"), "{csv}");
+    assert!(lines[1].starts_with("stream,0,on 8 KiB,"), "{csv}");
+    assert!(fs::read_to_string(plot).unwrap().starts_with("<svg"));
+}
+
+#[test]
+fn a_plugin_runs_beside_fabwire_at_each_limit_and_leaves_a_profile_for_tune() {
+    let folder = tempfile::tempdir().unwrap();
+    let library = Path::new(env!("CARGO_BIN_EXE_fabwire")).with_file_name("deps/libfabwire.so");
+    let (library, files) = (library.display(), folder.path().display());
+    let plugin = format!("{library},FABWIRE_EAGER_MAX_SIZE=0,FABWIRE_STATS_FILE={files}/%p.json");
+    let mut command = fabwire(&format!("bench {QUICK} --pattern late --sizes 100 --json"));
+    let report: Value = serde_json::from_str(&stdout(command.args(["--plugin", &plugin]))).unwrap();
+    let contenders = &report["contenders"];
+    assert_eq!(
+        each(contenders, "name"),
+        ["on 8 KiB", "off", "plugin 1", "bare"]
+    );
+    for description in &each(contenders, "description")[..3] {
+        assert!(
+            description
+                .as_str()
+                .unwrap()
+                .starts_with("NCCL plugin \"fabwire\" v12")
+        );
+    }
+
+    // Only the plugin's two processes were given the variable.
+    let profiles = fs::read_dir(folder.path())
+        .unwrap()
+        .map(|file| file.unwrap().path());
+    let mut command = fabwire("tune --rounds 6 --iterations 4 --json --profile");
+    let advice: Value = serde_json::from_str(&stdout(command.args(profiles))).unwrap();
+    let (job, candidates) = (&advice["replay"]["job"], &advice["replay"]["candidates"]);
+    assert_eq!(job["files"], 2);
+    assert_eq!(each(&job["classes"], "mean_size"), [100]);
+    assert!(job["classes"][0]["late"].as_u64() > Some(0), "{job:#}");
+    assert_eq!(each(candidates, "eager_max_size"), [0, 256]);
+}
+
+#[test]
+fn tune_ends_with_the_line_to_paste() {
+    let text = stdout(&mut fabwire(
+        "tune --rounds 6 --iterations 4 --eager-max-size 1k,4k",
+    ));
+    assert!(text.contains("4 KiB") && text.contains("Recommended limit: "));
+    let line = text.lines().last().unwrap().trim();
+    let limit = line.strip_prefix("export FABWIRE_EAGER_MAX_SIZE=");
+    assert!(matches!(limit, Some("0" | "1024" | "4096")), "{text}");
+}
+
+#[test]
+fn bad_input_is_named_once() {
+    for (arguments, cause) in [
+        ("bench --sizes 8,1.5k", "\"1.5k\" is not allowed"),
+        ("bench --sizes 1G", "the most is 256 MiB"),
+        ("bench --eager-max-size 2M", "at most 1 MiB"),
+        ("bench --rounds 0", "0 is not in 1..=1000"),
+        ("bench --plot a.png", "must end in .svg"),
+        (
+            "bench --plot absent/a.svg",
+            "cannot write the plot absent/a.svg",
+        ),
+        ("bench --provider nonesuch", "fabwire: error"),
+        ("bench --ranks 1", "takes two ranks"),
+        (
+            "bench --api rust --plugin absent.so",
+            "cannot load the plugin absent.so",
+        ),
+        ("tune --rounds 5", "must be at least 6"),
+        ("tune --eager-max-size off", "needs a limit above 0"),
+        ("tune --profile absent.json", "absent.json cannot be read"),
+        (
+            "tune --profile tests/fixtures/bench-v1.json",
+            "bench-v1.json is not a fabwire stats file",
+        ),
+    ] {
+        let stderr = complaint(fabwire(arguments).output().unwrap());
+        assert_eq!(stderr.matches(cause).count(), 1, "{arguments}: {stderr}");
+    }
+}
+
+/// A run that would last for minutes, caught while its workers are at work.
+struct LongRun {
+    rank_0: Child,
+    rank_1: u32,
+    /// The one of rank 1 that is polling.
+    worker: u32,
+}
+
+fn children(pid: u32) -> Vec<u32> {
+    let is_child = |child: &u32| {
+        let status = fs::read_to_string(format!("/proc/{child}/status")).unwrap_or_default();
+        status.contains(&format!("\nPPid:\t{pid}\n"))
+    };
+    let names = fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .map(|entry| entry.file_name());
+    let pids = names.filter_map(|name| name.to_str()?.parse().ok());
+    pids.filter(is_child).collect()
+}
+
+/// Whether a process has had half a second of CPU time.
+fn is_polling(pid: &u32) -> bool {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    let user_and_system = stat.split(' ').skip(13).take(2);
+    user_and_system.flat_map(str::parse::<u64>).sum::<u64>() >= 50
+}
+
+fn signal(pid: u32, signal: libc::c_int) {
+    // SAFETY: `kill` touches no memory, and the process is one that this test started.
+    assert_eq!(unsafe { libc::kill(pid as libc::pid_t, signal) }, 0);
+}
+
+impl LongRun {
+    fn start() -> Self {
+        let endless = "--pattern pingpong --sizes 8 --iterations 1000000000 --eager-max-size 0";
+        let mut rank_0 = fabwire(&format!("bench {endless}")).spawn().unwrap();
+        let deadline = Instant::now() + Duration::from_secs(60);
+        let at_work = |rank_1| Some((rank_1, children(rank_1).into_iter().find(is_polling)?));
+        let (rank_1, worker) = loop {
+            if let Some(found) = children(rank_0.id()).into_iter().find_map(at_work) {
+                break found;
+            }
+            if Instant::now() > deadline {
+                rank_0.kill().unwrap();
+            }
+            assert_eq!(rank_0.try_wait().unwrap(), None, "no worker got to work");
+            std::thread::sleep(Duration::from_millis(20));
+        };
+        Self {
+            rank_0,
+            rank_1,
+            worker,
+        }
+    }
+
+    /// Every process of the run holds its standard error, which so ends with the last of them.
+    fn wait_for_every_process(self) -> String {
+        complaint(self.rank_0.wait_with_output().unwrap())
+    }
+}
+
+#[test]
+fn ctrl_c_leaves_no_process() {
+    let run = LongRun::start();
+    signal(run.rank_0.id(), libc::SIGINT);
+    run.wait_for_every_process();
+}
+
+#[test]
+fn a_killed_rank_is_reported() {
+    let run = LongRun::start();
+    signal(run.rank_1, libc::SIGKILL);
+    let stderr = run.wait_for_every_process();
+    assert!(stderr.contains("the other rank is lost"), "{stderr}");
+}
+
+#[test]
+fn a_killed_worker_is_reported() {
+    let run = LongRun::start();
+    let pid = run.worker;
+    signal(pid, libc::SIGTERM);
+    let stderr = run.wait_for_every_process();
+    assert!(stderr.contains(&pid.to_string()), "{stderr}");
+}
+
+#[test]
+fn a_contender_that_never_finishes_is_given_up() {
+    let endless = "bench --pattern late --sizes 8 --lateness 1h --timeout 1s";
+    let stderr = complaint(fabwire(endless).output().unwrap());
+    assert!(stderr.contains("no result after 1s"), "{stderr}");
+}
