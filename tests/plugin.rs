@@ -38,7 +38,7 @@ fn succeed(command: &mut Command) -> Output {
     output
 }
 
-/// Compiles a file of tests/c.
+/// Compiles a file of tests/plugin.
 fn compile(source: &str, folder: &TempDir, flags: &[&str]) -> PathBuf {
     let program = folder.path().join(source).with_extension("out");
     succeed(
@@ -46,7 +46,7 @@ fn compile(source: &str, folder: &TempDir, flags: &[&str]) -> PathBuf {
             .current_dir(env!("CARGO_MANIFEST_DIR"))
             .args(["-Wall", "-Wextra", "-Werror", "-Iffi"])
             .args(flags)
-            .arg(Path::new("tests/c").join(source))
+            .arg(Path::new("tests/plugin").join(source))
             .args(["-ldl", "-o"])
             .arg(&program),
     );
