@@ -20,6 +20,12 @@ pub enum Fault {
     Final(Error),
 }
 
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self::Final(error)
+    }
+}
+
 impl From<io::Error> for Fault {
     fn from(cause: io::Error) -> Self {
         Self::Unreachable(match cause.kind() {
@@ -43,8 +49,14 @@ impl Client {
         job: &str,
         timeout: Duration,
     ) -> Result<Self, Fault> {
+        let candidates = socket::resolve(address)?;
+        settings.require_token_for(candidates[0])?;
+        if candidates[0].port() == 0 {
+            let message = format!("workers need the server's real port, which {address} lacks");
+            return Err(refusal(message).into());
+        }
         let mut stream = Err(io::ErrorKind::AddrNotAvailable.into());
-        for candidate in socket::resolve(address).map_err(Fault::Final)? {
+        for candidate in candidates {
             stream = stream.or_else(|_| TcpStream::connect_timeout(&candidate, timeout));
         }
         let stream = stream?;

@@ -33,6 +33,17 @@ impl Settings {
             peer_timeout: values.peer_timeout,
         })
     }
+
+    /// Clients check this too: the server that they would wait for cannot exist.
+    pub fn require_token_for(&self, server: SocketAddr) -> Result<()> {
+        if self.token.is_empty() && !server.ip().to_canonical().is_loopback() {
+            return Err(refusal(format!(
+                "a bootstrap server at {server} is open to other hosts, so it needs a token: set \
+                 FABWIRE_BOOTSTRAP_TOKEN to the same secret for the server and every worker"
+            )));
+        }
+        Ok(())
+    }
 }
 
 /// Every address that `HOST:PORT` stands for, IPv4 first. Never empty.

@@ -6,6 +6,8 @@ mod bootstrap;
 
 mod check;
 
+mod collective;
+
 mod info;
 
 mod launch;

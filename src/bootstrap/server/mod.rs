@@ -88,16 +88,10 @@ pub(super) const ANY_LOCAL_PORT: &str = "127.0.0.1:0";
 /// The outer error is a bad setting; the inner one is the system's answer.
 pub(super) fn listen(address: &str, settings: &Settings) -> Result<io::Result<TcpListener>> {
     let mut resolved = socket::resolve(address)?[0];
-    let is_loopback = resolved.ip().to_canonical().is_loopback();
-    if !is_loopback && settings.token.is_empty() {
-        return Err(refusal(format!(
-            "a bootstrap server at {address} is open to other hosts, so it needs a token: set \
-             FABWIRE_BOOTSTRAP_TOKEN to the same secret for the server and every worker"
-        )));
-    }
+    settings.require_token_for(resolved)?;
     // Debian resolves a host's own name to 127.0.1.1, where no other host would find us.
     let is_name = address.parse::<SocketAddr>().is_err() && !address.starts_with("localhost:");
-    if is_loopback && is_name && !settings.token.is_empty() {
+    if resolved.ip().is_loopback() && is_name && !settings.token.is_empty() {
         resolved.set_ip([0, 0, 0, 0].into());
     }
     Ok(TcpListener::bind(resolved))

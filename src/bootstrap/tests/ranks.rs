@@ -115,6 +115,8 @@ fn impossible_jobs_are_refused_without_a_server() {
     assert_fails(job.clone().rank(2, 2).join(), Bootstrap, "no rank 2");
     assert_fails(job.clone().rank(0, 0).join(), Bootstrap, "1 to 4096, not 0");
     assert_fails(job.named("my job").join(), Bootstrap, "no spaces");
+    let any_port = Job::new("job", &Config::new().bootstrap("127.0.0.1:0"));
+    assert_fails(any_port.join(), Bootstrap, "real port");
     let portless = Job::new("job", &Config::new().bootstrap("localhost"));
     assert_fails(portless.join(), ErrorKind::Config, "HOST:PORT");
 }

@@ -37,8 +37,9 @@ fn assert_closed(mut stream: TcpStream) {
 #[test]
 fn it_listens_on_loopback_and_elsewhere_only_with_a_token() {
     assert!(serve().0.address().ip().is_loopback());
-    let open = Server::start(&Config::new().bootstrap("0.0.0.0:0"));
-    assert_fails(open, Bootstrap, "FABWIRE_BOOTSTRAP_TOKEN");
+    let open = Config::new().bootstrap("0.0.0.0:0");
+    assert_fails(Server::start(&open), Bootstrap, "FABWIRE_BOOTSTRAP_TOKEN");
+    assert_fails(Job::new("job", &open).join(), Bootstrap, "needs a token");
 }
 
 #[test]

@@ -24,27 +24,27 @@ const FIXED_WARM_UP: u64 = 64;
 pub struct Method {
     /// The libfabric provider, such as tcp or shm [default: FABWIRE_PROVIDER, or the best]
     #[arg(long, value_name = "NAME")]
-    provider: Option<String>,
+    pub provider: Option<String>,
 
     /// How often everything is measured, in turns. A confidence interval takes at least 6
     #[arg(long, value_name = "N", default_value_t = 9)]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=1000))]
-    rounds: u16,
+    pub rounds: u16,
 
     /// How long each contender runs each workload in a round
     #[arg(long, value_name = "TIME", default_value = "20ms")]
     #[arg(value_parser = humantime::parse_duration)]
-    duration: Duration,
+    pub duration: Duration,
 
     /// Run exactly this many messages or round trips instead, for strace or callgrind
     #[arg(long, value_name = "N", conflicts_with = "duration")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=1 << 40))]
-    iterations: Option<u64>,
+    pub iterations: Option<u64>,
 
     /// Give up when one step takes this much longer than --duration
     #[arg(long, value_name = "TIME", default_value = "30s")]
     #[arg(value_parser = humantime::parse_duration)]
-    timeout: Duration,
+    pub timeout: Duration,
 }
 
 /// A workload, and what to call it in messages.
@@ -170,7 +170,7 @@ impl Method {
 }
 
 /// It shows only on a terminal.
-fn progress_bar(steps: usize) -> Result<ProgressBar> {
+pub fn progress_bar(steps: usize) -> Result<ProgressBar> {
     let style = ProgressStyle::with_template("{bar:30} {percent:>3}% {elapsed:>3}  {wide_msg}")?;
     let bar = ProgressBar::new(steps as u64).with_style(style);
     Ok(bar.with_finish(ProgressFinish::AndClear))

@@ -6,7 +6,7 @@ pub mod method;
 mod process;
 pub mod report;
 pub mod session;
-mod site;
+pub mod site;
 pub mod statistics;
 pub mod units;
 pub mod worker;
@@ -16,15 +16,17 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use clap::builder::RangedU64ValueParser;
+use clap::builder::{PossibleValue, RangedU64ValueParser};
 use fabwire::Config;
 use fabwire::internal::{config_values, parse_eager_max_size, parse_size};
 use serde::{Deserialize, Serialize};
 
+use crate::collective::{self, Collective};
 use crate::launch::LaunchArgs;
 use contender::{Api, Contender, PluginChoice, Variant};
 use method::{Case, Method};
@@ -43,9 +45,9 @@ pub struct BenchArgs {
     /// The workloads
     #[arg(long, value_name = "LIST", value_delimiter = ',', ignore_case = true)]
     #[arg(default_value = "pingpong,stream,late")]
-    pattern: Vec<Pattern>,
+    pattern: Vec<Choice>,
 
-    /// Message sizes, such as 0,8,64k,1M [default: 0 to 4 MiB, as suits the pattern]
+    /// Message sizes or a collective's inputs, such as 0,8,64k,1M [default: 0 to 4 MiB, as suits the pattern]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_message_size)]
     sizes: Vec<usize>,
 
@@ -102,6 +104,31 @@ pub struct BenchArgs {
 
     #[command(flatten)]
     launch: LaunchArgs,
+}
+
+/// A value of `--pattern`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Choice {
+    Pair(Pattern),
+    Collective(Collective),
+}
+
+impl ValueEnum for Choice {
+    fn value_variants<'a>() -> &'a [Self] {
+        static ALL: LazyLock<Vec<Choice>> = LazyLock::new(|| {
+            let pairs = Pattern::value_variants().iter().copied().map(Choice::Pair);
+            let collectives = Collective::value_variants().iter().copied();
+            pairs.chain(collectives.map(Choice::Collective)).collect()
+        });
+        &ALL
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        match self {
+            Self::Pair(pattern) => pattern.to_possible_value(),
+            Self::Collective(collective) => collective.to_possible_value(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
@@ -207,11 +234,16 @@ impl BenchArgs {
         Ok(contenders)
     }
 
-    fn plan(&self) -> Vec<(Pattern, Workload)> {
+    fn sizes(&self, defaults: &[usize]) -> Vec<usize> {
+        let mut sizes = chosen(&self.sizes, defaults);
+        sizes.sort_unstable();
+        sizes
+    }
+
+    fn plan(&self, patterns: &[Pattern]) -> Vec<(Pattern, Workload)> {
         let mut plan = Vec::new();
-        for pattern in chosen(&self.pattern, &[]) {
-            let mut sizes = chosen(&self.sizes, &pattern.default_sizes());
-            sizes.sort_unstable();
+        for &pattern in patterns {
+            let sizes = self.sizes(&pattern.default_sizes());
             let workload = |size| (pattern, pattern.workload(size, self.lateness));
             plan.extend(sizes.into_iter().map(workload));
         }
@@ -220,15 +252,58 @@ impl BenchArgs {
 }
 
 pub fn run(args: &BenchArgs) -> Result<ExitCode> {
-    (args.method).conduct(&args.launch, |session| point_to_point(args, session))
+    let (mut patterns, mut collectives) = (Vec::new(), Vec::new());
+    for choice in chosen(&args.pattern, &[]) {
+        match choice {
+            Choice::Pair(pattern) => patterns.push(pattern),
+            Choice::Collective(collective) => collectives.push(collective),
+        }
+    }
+    if collectives.is_empty() {
+        let work = |session: &mut Session<'_>| point_to_point(args, &patterns, session);
+        return args.method.conduct(&args.launch, work);
+    }
+    ensure!(
+        patterns.is_empty(),
+        "collectives and the patterns of two ranks need separate runs"
+    );
+    on_all_ranks(args, collectives).map(|()| ExitCode::SUCCESS)
 }
 
-fn point_to_point(args: &BenchArgs, session: &mut Session<'_>) -> Result<()> {
+fn on_all_ranks(args: &BenchArgs, collectives: Vec<Collective>) -> Result<()> {
+    for (option, is_given) in [
+        ("--plugin", !args.plugin.is_empty()),
+        ("--api nccl", args.api.contains(&Api::Nccl)),
+        ("--idle-channels", args.idle_channels > 0),
+        ("--plot", args.plot.is_some()),
+    ] {
+        ensure!(
+            !is_given,
+            "{option} does not apply to allreduce or alltoall"
+        );
+    }
+    let mut contenders = args.contenders()?;
+    contenders.retain(|contender| *contender != Contender::Bare);
+    let plan = collective::Plan {
+        collectives,
+        sizes: args.sizes(&collective::DEFAULT_SIZES),
+        contenders,
+        method: &args.method,
+    };
+    print(&match collective::run(&plan, &args.launch)? {
+        None => return Ok(()),
+        Some(report) if args.json => serde_json::to_string_pretty(&report)? + "\n",
+        Some(report) if args.csv => report.csv(),
+        Some(report) => report.tables(),
+    })
+}
+
+fn point_to_point(args: &BenchArgs, patterns: &[Pattern], session: &mut Session<'_>) -> Result<()> {
     let cannot_write = |path: &Path| format!("cannot write the plot {}", path.display());
     if let Some(path) = &args.plot {
         check_writable(path).with_context(|| cannot_write(path))?;
     }
-    let plan = args.plan();
+    let plan = args.plan(patterns);
     let case = |(pattern, workload): &(Pattern, Workload)| Case {
         label: format!("{pattern} {}", units::size(workload.largest())),
         workload: workload.clone(),

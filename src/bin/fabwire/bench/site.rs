@@ -46,6 +46,15 @@ impl Site {
         })
     }
 
+    /// The settings that lead an engine of this process to the same fabric.
+    pub fn config(&self) -> Result<Config> {
+        let config = Config::from_env()?.provider(&self.provider);
+        Ok(match self.on_loopback {
+            true => config.devices(LOOPBACK),
+            false => config,
+        })
+    }
+
     /// What a contender's worker gets on top of our own environment. Later entries win.
     pub fn variables(&self, contender: &Contender) -> Vec<(String, String)> {
         let mut variables = Vec::new();

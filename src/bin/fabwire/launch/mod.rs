@@ -103,6 +103,11 @@ impl Team {
         Ok(self.worker.barrier()?)
     }
 
+    /// Fails if a rank has died, without waiting for the others.
+    pub fn check(&self) -> anyhow::Result<()> {
+        Ok(self.worker.check()?)
+    }
+
     /// The values of all ranks, in their order. Each has at most 1 MiB.
     pub fn all_gather(&self, value: &[u8]) -> anyhow::Result<Vec<Vec<u8>>> {
         Ok(self.worker.all_gather(value)?)

@@ -6,27 +6,45 @@ const HEADER: &str = "pattern,size,contender,median_us,p99_us,messages_per_secon
                       bytes_per_second,eager_messages,rendezvous_messages,packets_per_message,\
                       writes_per_message,reference,ratio,ratio_low,ratio_high,verdict\n";
 
-/// A line for each comparison, and for each contender that is the subject of none.
-///
 /// No field needs quoting: names and verdicts are ours, and hold no comma.
 pub fn render(report: &Report) -> String {
     let mut text = HEADER.to_owned();
     for row in &report.results {
         for measurement in &row.measurements {
-            let is_its = |comparison: &&Comparison| comparison.subject == measurement.contender;
-            let mut comparisons = row.comparisons.iter().filter(is_its);
-            text += &line(row, measurement, comparisons.next());
-            text.extend(comparisons.map(|comparison| line(row, measurement, Some(comparison))));
+            let figures = figures(row, measurement);
+            text += &lines(&figures, &measurement.contender, &row.comparisons);
         }
     }
     text
 }
 
-fn line(row: &Row, measurement: &Measurement, comparison: Option<&Comparison>) -> String {
-    let number = |value: Option<f64>| value.map(|value| format!("{value:.3}"));
+/// A contender's `figures` once for each comparison of which it is the subject, or once alone.
+pub fn lines(figures: &str, contender: &str, comparisons: &[Comparison]) -> String {
+    let line = |comparison: Option<&Comparison>| {
+        let ratio = comparison.map(|comparison| comparison.ratio);
+        let interval = ratio.and_then(|ratio| ratio.interval);
+        let fields = [
+            comparison.map(|comparison| comparison.reference.clone()),
+            number(ratio.map(|ratio| ratio.ratio)),
+            number(interval.map(|[low, _]| low)),
+            number(interval.map(|[_, high]| high)),
+            ratio.map(|ratio| ratio.verdict.to_string()),
+        ];
+        let fields = fields.map(Option::unwrap_or_default).join(",");
+        format!("{figures},{fields}\n")
+    };
+    let mut its = comparisons.iter().filter(|it| it.subject == contender);
+    let mut text = line(its.next());
+    text.extend(its.map(Some).map(line));
+    text
+}
+
+fn number(value: Option<f64>) -> Option<String> {
+    value.map(|value| format!("{value:.3}"))
+}
+
+fn figures(row: &Row, measurement: &Measurement) -> String {
     let traffic = measurement.traffic;
-    let ratio = comparison.map(|comparison| comparison.ratio);
-    let interval = ratio.and_then(|ratio| ratio.interval);
     let fields = [
         Some(row.pattern.to_string()),
         Some(row.size.to_string()),
@@ -39,11 +57,6 @@ fn line(row: &Row, measurement: &Measurement, comparison: Option<&Comparison>) -
         traffic.map(|traffic| traffic.rendezvous_messages.to_string()),
         number(traffic.map(|traffic| traffic.packets_per_message)),
         number(traffic.map(|traffic| traffic.writes_per_message)),
-        comparison.map(|comparison| comparison.reference.clone()),
-        number(ratio.map(|ratio| ratio.ratio)),
-        number(interval.map(|[low, _]| low)),
-        number(interval.map(|[_, high]| high)),
-        ratio.map(|ratio| ratio.verdict.to_string()),
     ];
-    fields.map(Option::unwrap_or_default).join(",") + "\n"
+    fields.map(Option::unwrap_or_default).join(",")
 }

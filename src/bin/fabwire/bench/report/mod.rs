@@ -185,7 +185,10 @@ impl Report {
             lateness_us: Some(workload.mix[0].0.lateness.as_nanos() as f64 / 1e3)
                 .filter(|_| *pattern == Pattern::Late),
             metric: workload.metric,
-            comparisons: compare(&contenders, &measurements, workload.metric),
+            comparisons: compare(
+                contenders.iter().zip(&measurements).map(series),
+                workload.metric,
+            ),
             measurements,
         };
         Self {
@@ -216,22 +219,27 @@ impl Report {
     }
 }
 
-fn compare(entries: &[Entry], measurements: &[Measurement], metric: Metric) -> Vec<Comparison> {
-    let all = || {
-        entries
-            .iter()
-            .map(|entry| &entry.contender)
-            .zip(measurements)
-    };
+/// `series` holds each contender with its name and its figure in every round.
+pub fn compare<'a>(
+    series: impl Iterator<Item = (&'a Contender, &'a str, &'a [f64])> + Clone,
+    metric: Metric,
+) -> Vec<Comparison> {
+    let all = || series.clone();
     let pairs = all().flat_map(|reference| all().map(move |subject| (subject, reference)));
     pairs
         .filter(|(subject, reference)| contender::is_compared(subject.0, reference.0))
-        .map(|((_, subject), (_, reference))| Comparison {
-            subject: subject.contender.clone(),
-            reference: reference.contender.clone(),
-            ratio: Ratio::new(&subject.rounds, &reference.rounds, metric),
+        .map(|((_, subject, ours), (_, reference, theirs))| Comparison {
+            subject: subject.to_owned(),
+            reference: reference.to_owned(),
+            ratio: Ratio::new(ours, theirs, metric),
         })
         .collect()
+}
+
+fn series<'a>(
+    (entry, measurement): (&'a Entry, &'a Measurement),
+) -> (&'a Contender, &'a str, &'a [f64]) {
+    (&entry.contender, &entry.name, &measurement.rounds)
 }
 
 impl Row {

@@ -74,17 +74,23 @@ pub fn preamble(setup: &Setup) -> String {
     };
     let mut text =
         format!("fabwire {fabwire}, libfabric {libfabric}, {provider} on {device}, {place}\n");
-    text += &match usize::from(*rounds) {
+    text += &method_notes(*rounds, setup.optimized);
+    if setup.placement.shares_cpu() {
+        text += "The ends take turns on one CPU, so these figures mostly show the scheduler.\n";
+    }
+    text
+}
+
+/// How far the figures can be trusted.
+pub fn method_notes(rounds: u16, optimized: bool) -> String {
+    let mut text = match usize::from(rounds) {
         MIN_ROUNDS.. => format!(
             "Medians of {rounds} interleaved rounds. Ratios have 95% intervals; \
              ~ marks no measurable difference.\n"
         ),
         _ => format!("Rounds: {rounds}. Confidence intervals take at least {MIN_ROUNDS}.\n"),
     };
-    if setup.placement.shares_cpu() {
-        text += "The ends take turns on one CPU, so these figures mostly show the scheduler.\n";
-    }
-    if !setup.optimized {
+    if !optimized {
         text += "This is a debug build, many times slower than `cargo build --release`.\n";
     }
     text
