@@ -16,6 +16,8 @@ mod provider;
 mod selection;
 mod shm;
 mod socket;
+#[cfg(test)]
+pub(crate) mod simulated;
 mod sys;
 mod sysfs;
 #[cfg(test)]
