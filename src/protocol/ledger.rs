@@ -68,7 +68,8 @@ pub(super) enum Owner {
 
 pub(crate) struct Request {
     pub(super) owner: Owner,
-    /// The link whose failure fails it.
+    /// The link whose end fails it. A receive has none: its receiver fails the buffers that lack
+    /// a message, and one whose message is still being placed needs no link.
     link: Option<LinkId>,
     /// Parts that have yet to finish. At 0 the network is done with the memory, even after
     /// a failure.
@@ -179,7 +180,7 @@ impl Ledger {
             .get_or_insert_with(|| error.clone());
     }
 
-    /// Fails the unfinished requests of a link, or of the whole engine.
+    /// Fails the unfinished sends of a link, or every unfinished request.
     pub fn fail_all(&mut self, link: Option<LinkId>, error: &Error) {
         for request in self.requests.values_mut() {
             if request.pending > 0 && (link.is_none() || request.link == link) {

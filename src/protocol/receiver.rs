@@ -139,7 +139,7 @@ impl Receiver {
             );
             return Err(Error::new(ErrorKind::Exhausted, message));
         }
-        let request = (cx.ledger).open(Owner::Receiver(self.id), Some(self.link), buffers.len());
+        let request = (cx.ledger).open(Owner::Receiver(self.id), None, buffers.len());
         self.held_requests += 1;
         for (part, &(span, tag)) in buffers.iter().enumerate() {
             cx.host.hold(span);
