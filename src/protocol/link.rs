@@ -223,7 +223,8 @@ impl Link {
     /// Returns the error if the time has come to give the link up.
     pub(super) fn handle_tick(&mut self, elapsed: Duration) -> Option<Error> {
         let advice = "check that process and the network, or raise FABWIRE_PEER_TIMEOUT";
-        match (self.liveness.handle_tick(elapsed), &mut self.state) {
+        let verdict = self.liveness.handle_tick(elapsed, self.window.has_gap());
+        match (verdict, &mut self.state) {
             (_, State::Ended) | (Verdict::Fine, State::Open) => {}
             (_, State::Failed { due, gap, waited }) => {
                 *waited += elapsed;
@@ -234,7 +235,7 @@ impl Link {
             (Verdict::Silent(time), _) => {
                 return Some(self.lost(format!("nothing has arrived for {time:?}; {advice}")));
             }
-            (Verdict::WritesLost(time), _) => {
+            (Verdict::Overdue(time), _) => {
                 return Some(self.lost(format!("its data is {time:?} overdue; {advice}")));
             }
             (Verdict::SendHeartbeat, State::Open | State::Leaving) if self.outbox.len() == 0 => {

@@ -16,9 +16,9 @@ pub(super) enum Verdict {
     SendHeartbeat,
     /// Nothing has arrived in order for this long.
     Silent(Duration),
-    /// Writes that completed at the peer have not arrived for this long. tcp loses them when
-    /// it drops a connection and opens another.
-    WritesLost(Duration),
+    /// A packet that later ones have overtaken, or a write that completed at the peer, has not
+    /// arrived for this long. tcp loses them when it drops a connection and opens another.
+    Overdue(Duration),
 }
 
 pub(super) struct Liveness {
@@ -26,6 +26,7 @@ pub(super) struct Liveness {
     interval: Duration,
     since_heartbeat: Duration,
     silence: Duration,
+    packet_overdue: Duration,
     writes_arrived: u64,
     writes_promised: u64,
     writes_overdue: Duration,
@@ -38,6 +39,7 @@ impl Liveness {
             interval: HEARTBEAT_INTERVAL,
             since_heartbeat: Duration::ZERO,
             silence: Duration::ZERO,
+            packet_overdue: Duration::ZERO,
             writes_arrived: 0,
             writes_promised: 0,
             writes_overdue: Duration::ZERO,
@@ -60,6 +62,7 @@ impl Liveness {
     /// Only packets in order count, so a lost packet ends in the timeout too.
     pub fn handle_packet(&mut self) {
         self.silence = Duration::ZERO;
+        self.packet_overdue = Duration::ZERO;
     }
 
     pub fn handle_write(&mut self) {
@@ -72,19 +75,25 @@ impl Liveness {
         self.writes_promised = writes;
     }
 
-    pub fn handle_tick(&mut self, elapsed: Duration) -> Verdict {
+    /// `gap` tells whether packets are held for one that they have overtaken.
+    pub fn handle_tick(&mut self, elapsed: Duration, gap: bool) -> Verdict {
         let counted = match self.timeout {
             Some(timeout) => elapsed.min(LONGEST_TICK).min(timeout / 2),
             None => elapsed.min(LONGEST_TICK),
         };
         self.silence += counted;
+        if gap {
+            self.packet_overdue += counted;
+        }
         if self.writes_arrived < self.writes_promised {
             self.writes_overdue += counted;
         }
         self.since_heartbeat += elapsed;
         match self.timeout {
             Some(timeout) if self.silence > timeout => Verdict::Silent(timeout),
-            Some(timeout) if self.writes_overdue > timeout => Verdict::WritesLost(timeout),
+            Some(timeout) if self.packet_overdue.max(self.writes_overdue) > timeout => {
+                Verdict::Overdue(timeout)
+            }
             _ if self.since_heartbeat >= self.interval => {
                 self.since_heartbeat = Duration::ZERO;
                 Verdict::SendHeartbeat

@@ -52,6 +52,11 @@ impl Window {
         self.expected
     }
 
+    /// Whether a packet has come ahead of the expected one.
+    pub fn has_gap(&self) -> bool {
+        !self.early.is_empty()
+    }
+
     /// Whether the peer needs an acknowledgement even if no packet is going its way.
     pub fn ack_is_due(&self) -> bool {
         self.expected.wrapping_sub(self.reported) >= WINDOW / 2
