@@ -9,6 +9,8 @@ mod identity;
 mod region;
 mod request;
 mod shared;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::sync::Arc;

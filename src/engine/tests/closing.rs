@@ -1,0 +1,166 @@
+//! Closing channels, registrations and engines with requests under way.
+
+use std::time::Duration;
+
+use super::cluster::{Channel, Cluster, Options};
+use super::requests::{Request, device, host};
+use super::{LARGE, LIMIT, assert_error, on_every_provider};
+use crate::error::ErrorKind;
+use crate::fabric::simulated::{Profile, Weather};
+
+const HUGE: usize = 1 << 20;
+
+/// Runs `interrupt` after each number of rounds of a large transfer, given its send and receive.
+fn at_every_stage(interrupt: impl Fn(&mut Cluster, Channel, Request, Request)) {
+    on_every_provider(&[0, LIMIT], |cluster, bystander, _| {
+        for rounds in (0..).step_by(3) {
+            let channel = cluster.connect(0, 1);
+            let receive = cluster.recv(channel, host(LARGE));
+            let send = cluster.send(channel, 0, host(LARGE));
+            (0..rounds).for_each(|_| _ = cluster.poll());
+            if cluster.test(receive).is_some() {
+                break;
+            }
+            interrupt(cluster, channel, send, receive);
+            cluster.settle();
+            assert!(cluster.is_freed(send) && cluster.is_freed(receive));
+        }
+        cluster.exchange(bystander, host(LARGE), host(LARGE));
+        assert_eq!(cluster.now, Duration::ZERO, "something needed a timer");
+    });
+}
+
+#[test]
+fn a_receive_buffer_may_be_freed_right_after_its_deregistration() {
+    at_every_stage(|cluster, _, _, receive| cluster.abort(receive));
+}
+
+#[test]
+fn a_send_buffer_may_be_freed_right_after_its_deregistration() {
+    at_every_stage(|cluster, _, send, _| cluster.abort(send));
+}
+
+#[test]
+fn closing_either_end_ends_the_requests_of_both() {
+    at_every_stage(|cluster, channel, _, _| cluster.core(0).close_sender(channel.sender));
+    at_every_stage(|cluster, channel, _, _| cluster.core(1).close_receiver(channel.receiver));
+}
+
+#[test]
+fn a_send_after_the_receive_was_aborted_fails_and_writes_nothing() {
+    on_every_provider(&[0, LIMIT], |cluster, channel, _| {
+        let receive = cluster.recv(channel, host(LARGE));
+        cluster.settle();
+        cluster.abort(receive);
+        let outcome = cluster.try_send(channel, 0, host(LARGE));
+        let outcome = outcome.and_then(|send| cluster.wait(send));
+        assert_error(outcome.err(), ErrorKind::PeerClosed, &["host1"]);
+        cluster.close(channel);
+        cluster.settle();
+        (0..2).for_each(|host| cluster.assert_empty(host));
+    });
+}
+
+#[test]
+fn a_writer_that_is_cut_off_costs_the_engine_but_never_the_memory() {
+    on_every_provider(&[0], |cluster, channel, _| {
+        let receive = cluster.recv(channel, host(HUGE));
+        cluster.settle();
+        cluster.send(channel, 0, host(HUGE));
+        cluster.core(0).poll();
+        cluster.network.cut(0, 1, None);
+        cluster.abort(receive);
+        assert!(cluster.is_closed(1) && cluster.now <= Duration::from_secs(2));
+        cluster.network.mend();
+        cluster.run_for(Duration::from_secs(2));
+        assert_error(
+            cluster.try_send(channel, 0, host(1)).err(),
+            ErrorKind::PeerLost,
+            &["host1"],
+        );
+    });
+}
+
+#[test]
+fn a_writer_that_is_provably_dead_does_not_cost_the_engine() {
+    let (mut cluster, channel) = Cluster::pair(Profile::tcp(), Options::limit(0));
+    let receive = cluster.recv(channel, host(HUGE));
+    cluster.settle();
+    cluster.send(channel, 0, host(HUGE));
+    cluster.kill(0);
+    cluster.abort(receive);
+    let newcomer = cluster.open(Options::limit(0));
+    let channel = cluster.connect(newcomer, 1);
+    cluster.exchange(channel, host(LARGE), host(LARGE));
+}
+
+#[test]
+fn completed_sends_are_delivered_after_their_engine_has_closed() {
+    on_every_provider(&[LIMIT], |cluster, channel, _| {
+        let waiting = cluster.recv(channel, host(LARGE).tagged(1));
+        let sends = [host(LARGE).tagged(1), host(0), host(8), host(LIMIT)];
+        for send in sends.map(|shape| cluster.send(channel, 0, shape)) {
+            cluster.wait(send).unwrap();
+        }
+        cluster.shut_down(0);
+        assert_eq!(cluster.now, Duration::ZERO);
+        cluster.run_for(Duration::from_secs(3));
+        cluster.expect(waiting, 0, LARGE);
+        for len in [0, 8, LIMIT] {
+            let receive = cluster.recv(channel, host(LIMIT));
+            cluster.expect(receive, 0, len);
+        }
+        let refusal = cluster.try_recv(channel, &[host(1)]).err();
+        assert_error(refusal, ErrorKind::PeerClosed, &["host0"]);
+    });
+}
+
+#[test]
+fn a_message_on_its_way_into_device_memory_outlives_its_sender() {
+    let (mut cluster, channel) = Cluster::pair(Profile::efa(), Options::limit(LIMIT));
+    cluster.network.set_weather(Weather::CALM);
+    let send = cluster.send(channel, 0, host(8));
+    cluster.wait(send).unwrap();
+    cluster.network.cut(1, 1, None);
+    let receive = cluster.recv(channel, device(8));
+    cluster.shut_down(0);
+    cluster.network.mend();
+    cluster.expect(receive, 0, 8);
+}
+
+#[test]
+fn closing_an_engine_fails_its_requests_and_frees_their_memory() {
+    on_every_provider(&[0, LIMIT], |cluster, forth, _| {
+        let back = cluster.connect(1, 0);
+        let here = [
+            cluster.send(forth, 0, host(LARGE)),
+            cluster.recv(back, host(LARGE)),
+        ];
+        let there = cluster.recv(forth, host(8).tagged(1));
+        cluster.settle();
+        cluster.shut_down(0);
+        for request in here {
+            assert_error(cluster.wait(request).err(), ErrorKind::Closed, &["closed"]);
+            assert!(cluster.is_freed(request));
+        }
+        assert_error(cluster.wait(there).err(), ErrorKind::PeerClosed, &["host0"]);
+        assert!(cluster.is_freed(there) && cluster.now.is_zero());
+    });
+}
+
+#[test]
+fn a_stopped_peer_delays_a_close_for_a_bounded_time_even_with_no_timeout() {
+    let options = Options {
+        timeout: None,
+        ..Options::limit(LIMIT)
+    };
+    let (mut cluster, channel) = Cluster::pair(Profile::tcp(), options);
+    cluster.hosts[1].stopped = true;
+    cluster.send(channel, 0, host(8));
+    cluster.core(0).close_sender(channel.sender);
+    assert!(cluster.core(0).close_pending(channel.sender));
+    let bound = Duration::from_secs(2);
+    cluster.run_until(bound, |c| !c.core(0).close_pending(channel.sender));
+    cluster.shut_down(0);
+    assert!(cluster.now <= bound);
+}
