@@ -68,6 +68,8 @@ pub use engine::{
 };
 
 pub use protocol::Handle;
+#[cfg(fuzzing)]
+pub use protocol::fuzzing::fuzz_packets;
 
 pub use error::{Error, ErrorKind, Result};
 

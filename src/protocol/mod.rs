@@ -9,6 +9,8 @@
 
 mod channels;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod handle;
 mod handshake;
 mod ledger;

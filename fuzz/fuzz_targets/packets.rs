@@ -1,0 +1,5 @@
+//! Any packets at all, on an open link with live channels.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|script: &[u8]| fabwire::fuzz_packets(script));
