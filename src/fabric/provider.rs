@@ -112,8 +112,8 @@ impl Provider {
         match self.family {
             // rxm crashes the target when the connection is reset during such a write.
             Family::Tcp if self.is_rxm() => false,
-            // rxm 1.17 reports the length as 0. 1.22 is the first that we have seen report it.
-            _ if self.is_rxm() => reported.version >= (1, 22),
+            // On 1.17 these report the length as 0. 1.22 is the first that we have seen get it right.
+            family if family == Family::Tcp || self.is_rxm() => reported.version >= (1, 22),
             Family::Cxi => reported.version >= (2, 5) && reported.cxi_write_data,
             _ => true,
         }
@@ -146,7 +146,7 @@ mod tests {
     fn remote_cq_data_is_used_only_where_it_is_sound() {
         for (name, version, cxi_write_data, expected) in [
             ("tcp", (1, 22), false, true),
-            ("net", (1, 17), false, true),
+            ("net", (1, 17), false, false),
             ("tcp;ofi_rxm", (2, 6), false, false),
             ("net;ofi_rxm", (1, 17), false, false),
             ("verbs;ofi_rxm", (1, 17), false, false),
