@@ -93,6 +93,18 @@ fn options_that_cannot_form_a_job_are_explained() {
     }
 }
 
+#[test]
+fn copies_do_not_repeat_a_warning_or_a_bad_option() {
+    let bench = format!("bench --pattern alltoall --ranks 2 --sizes 8 {QUICK}");
+    let warned = run(fabwire(&bench).env("FABWIRE_RAIL", "2"));
+    assert_eq!(warned.stderr.lines().count(), 1, "{}", warned.stderr);
+    warned.output();
+
+    let refused = run(fabwire(&bench).args(["--provider", "nonesuch"]));
+    assert_eq!(refused.stderr.matches("fabwire: error").count(), 1);
+    refused.assert_failed("nonesuch");
+}
+
 /// Starts a bench of three ranks that never ends, and returns it with its copies' ids.
 fn bench_with_copies() -> (Process, Vec<String>) {
     let bench = Process::start(fabwire(ENDLESS).args(["--ranks", "3"]));

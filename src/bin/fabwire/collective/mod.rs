@@ -35,6 +35,8 @@ pub struct Plan<'a> {
 
 /// Meets the other ranks and measures with them. Only rank 0 gets the report.
 pub fn run(plan: &Plan<'_>, launch: &LaunchArgs) -> Result<Option<Report>> {
+    // A bad provider or device is reported once, before there are copies to repeat it.
+    Site::survey(plan.method.provider.as_deref(), true)?;
     let team = launch::join(launch, DEFAULT_RANKS)?;
     ensure!(team.size() >= 2, "a collective takes at least two ranks");
     let report = plan.carry_out(&team);

@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use std::{env, io, process, thread};
 
 use anyhow::{Context, bail};
+use fabwire::Config;
 use fabwire::bootstrap::{Job, Server, Worker};
+use fabwire::internal::settings;
 
 use super::invitation;
 
@@ -31,6 +33,9 @@ impl Copies {
                 .env("FABWIRE_BOOTSTRAP_TOKEN", token)
                 .stdin(Stdio::null())
                 .stdout(Stdio::null());
+            for name in unknown_settings() {
+                command.env_remove(name);
+            }
             // SAFETY: the closure makes two system calls, and neither allocates nor locks.
             unsafe { command.pre_exec(move || die_with(parent)) };
             let child = command.spawn();
@@ -43,7 +48,7 @@ impl Copies {
     /// Joins `job`, but gives up as soon as a copy has ended, since it will never come.
     pub fn watch(&mut self, job: Job) -> anyhow::Result<Worker> {
         let (sender, joined) = mpsc::channel();
-        thread::spawn(move || sender.send(job.join()));
+        thread::spawn(move || sender.send(job.join()).is_ok());
         loop {
             match joined.recv_timeout(POLL_INTERVAL) {
                 Err(RecvTimeoutError::Timeout) => {}
@@ -70,6 +75,14 @@ impl Drop for Copies {
             }
         }
     }
+}
+
+/// This process has warned of these variables, and the copies need not say it again.
+fn unknown_settings() -> impl Iterator<Item = String> {
+    let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    names.filter(|name| {
+        name.starts_with("FABWIRE_") && !settings(&Config::new()).any(|(known, ..)| known == name)
+    })
 }
 
 /// Has the kernel kill this process when `parent` ends, however that happens.
