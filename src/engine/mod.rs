@@ -113,6 +113,12 @@ impl Engine {
         self.shared().lock().stats()
     }
 
+    /// For a caller that tests every request soon after making it.
+    #[cfg(feature = "nccl")]
+    pub(crate) fn expect_polling(&self) {
+        self.shared().lock().protocol.expect_polling();
+    }
+
     #[cfg(feature = "nccl")]
     pub(crate) fn profile(&self) -> Option<crate::stats::Profile> {
         self.shared().lock().protocol.profile().cloned()

@@ -101,10 +101,9 @@ impl Context {
         if let Some(engine) = found {
             return Ok(engine);
         }
-        let engine = Arc::new(CountedEngine::new(Engine::open_on(
-            &nic.rails,
-            &self.config,
-        )?));
+        let engine = Engine::open_on(&nic.rails, &self.config)?;
+        engine.expect_polling();
+        let engine = Arc::new(CountedEngine::new(engine));
         engines.push(Opened {
             nic,
             thread,

@@ -12,8 +12,8 @@ use crate::error::{Error, ErrorKind, Result};
 /// A request that has just been made.
 pub(crate) struct Started {
     pub request: RequestId,
-    /// Whether its output should go now. Otherwise the caller has other requests of the channel
-    /// to poll, and what it posts until then can share a packet.
+    /// Whether its output should go now. Otherwise the caller is about to poll, and what it
+    /// posts until then can share a packet.
     pub urgent: bool,
 }
 
@@ -80,8 +80,11 @@ impl Protocol {
         source: Span,
         tag: u32,
     ) -> Result<Started> {
+        let attentive = self.attentive;
         self.with_sender(host, id, |sender, cx| {
-            let urgent = sender.held_requests == 0;
+            let alone = sender.held_requests == 0;
+            let burst_expected = std::mem::replace(&mut sender.in_burst, !alone);
+            let urgent = alone && !(attentive && burst_expected);
             let request = sender.send(cx, source, tag)?;
             Ok(Started { request, urgent })
         })
@@ -95,9 +98,12 @@ impl Protocol {
         id: ReceiverId,
         buffers: &[(Span, u32)],
     ) -> Result<Started> {
+        let attentive = self.attentive;
         self.with_receiver(host, id, |receiver, cx| {
+            // An advertisement that waits goes behind the data that provokes its message.
             // A caller that finds its messages waiting never polls, yet owes their credits.
-            let urgent = receiver.held_requests == 0 || receiver.has_early_messages();
+            let alone = receiver.held_requests == 0;
+            let urgent = (alone && !attentive) || receiver.has_early_messages();
             let request = receiver.recv(cx, buffers)?;
             Ok(Started { request, urgent })
         })

@@ -78,6 +78,8 @@ pub(crate) struct Protocol {
     stats: EngineStats,
     /// Why no new channel can be made.
     closed: Option<Error>,
+    /// See [`Protocol::expect_polling`].
+    attentive: bool,
 }
 
 impl Protocol {
@@ -97,11 +99,19 @@ impl Protocol {
             ledger,
             stats: EngineStats::default(),
             closed: None,
+            attentive: false,
         }
     }
 
     pub fn local(&self) -> &Local {
         &self.local
+    }
+
+    /// Declares that the caller polls soon after every request, as NCCL does, so that even a
+    /// lone request may wait for company.
+    #[cfg_attr(not(feature = "nccl"), allow(dead_code))]
+    pub fn expect_polling(&mut self) {
+        self.attentive = true;
     }
 
     /// Fails once the engine is closing.

@@ -67,6 +67,8 @@ pub(crate) struct Sender {
     pub(super) released: bool,
     /// Requests that the caller still holds.
     pub(super) held_requests: usize,
+    /// Whether it held others when it made the last.
+    pub(super) in_burst: bool,
     negotiated_limit: usize,
     limit: usize,
     credits: u64,
@@ -97,6 +99,7 @@ impl Sender {
             cancelled: false,
             released: false,
             held_requests: 0,
+            in_burst: false,
             negotiated_limit: limit,
             limit,
             credits: 0,
@@ -215,9 +218,14 @@ impl Sender {
         self.limit > 0 && source.len <= self.limit && host.read(source).is_some()
     }
 
+    /// Whether a send of `len` bytes needs a credit or an advertisement that may have arrived
+    /// and not been polled. Of a burst, only the first looks for an advertisement.
     #[inline]
-    pub fn lacks_credit_for(&self, len: usize) -> bool {
-        !self.has_credit() && self.limit > 0 && len <= self.limit
+    pub fn awaits_news_for(&self, len: usize) -> bool {
+        match self.limit > 0 && len <= self.limit {
+            true => !self.has_credit(),
+            false => self.wants_adverts && self.offers.is_empty() && self.held_requests == 0,
+        }
     }
 
     fn has_credit(&self) -> bool {

@@ -139,9 +139,9 @@ impl<F: Fabric> Core<F> {
     #[inline]
     pub fn send(&mut self, id: SenderId, source: Range, tag: u32) -> Result<RequestId> {
         let source = self.resources.memory.check(source, Access::Send)?;
-        // A caller whose sends all complete at once never polls, and so sees no credits.
-        if self.protocol.sender(id).lacks_credit_for(source.len) {
-            self.poll();
+        if self.protocol.sender(id).awaits_news_for(source.len) {
+            // Nothing is transmitted first, so that the data can go ahead of control packets.
+            self.read_completions();
         }
         let started = self.protocol.send(&mut self.resources, id, source, tag);
         self.start(started, source.len > writes::LONGEST_GATHERED)
@@ -188,10 +188,20 @@ impl<F: Fabric> Core<F> {
     /// Makes what progress can be made without waiting. Returns the number of completions.
     #[inline]
     pub fn poll(&mut self) -> usize {
+        self.transmit();
+        let count = self.read_completions();
+        if count > 0 {
+            self.post_writes();
+            self.post_packets(true);
+        }
+        count
+    }
+
+    #[inline]
+    fn read_completions(&mut self) -> usize {
         if self.resources.is_closed() {
             return 0;
         }
-        self.transmit();
         // Posting these is left until now to keep it off the path from a message to its answer.
         self.post_receives();
         for rail in &mut self.resources.rails {
@@ -209,8 +219,6 @@ impl<F: Fabric> Core<F> {
         let mut completions = std::mem::take(&mut self.completions);
         (completions.drain(..)).for_each(|completion| self.handle_completion(completion));
         self.completions = completions;
-        self.post_writes();
-        self.post_packets(true);
     }
 
     /// Gives the provider everything that is ready.
