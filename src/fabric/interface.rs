@@ -57,6 +57,11 @@ pub(crate) struct Capabilities {
     pub receive_depth: usize,
     /// Whether writes can carry 4 bytes of remote CQ data, reported with their true length.
     pub write_data: bool,
+    /// Whether the target fetches the bytes of a write that is not injected. It may then do so
+    /// after our endpoint has closed, so only our own word can vouch for them.
+    pub target_fetches: bool,
+    /// Whether a write that never completes holds up every later one, to any peer.
+    pub writes_share_a_queue: bool,
     /// Whether [`MemoryKind::Cuda`] can be registered.
     pub cuda: bool,
     /// Whether [`MemoryKind::DmaBuf`] can be registered.

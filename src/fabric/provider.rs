@@ -103,6 +103,9 @@ impl Provider {
             },
             receive_depth: reported.receive_depth,
             write_data: reported.cq_data_size >= 4 && self.has_sound_write_data(reported),
+            target_fetches: self.family == Family::Shm,
+            // 2.6 is the first that we have seen get past a dead peer's write.
+            writes_share_a_queue: self.family == Family::Shm && reported.version < (2, 6),
             cuda: reported.cuda,
             dmabuf: reported.cuda && self.is_rdma() && reported.version >= (1, 20),
         }

@@ -113,6 +113,10 @@ impl Link {
         &self.addresses
     }
 
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     pub fn identity(&self) -> &Identity {
         &self.identity
     }

@@ -110,6 +110,9 @@ impl<F: Fabric> Core<F> {
                     .handle_tick(&mut self.resources, link, elapsed);
                 self.look_into(link);
                 self.drop_cancelled_writes(link);
+                if self.close_if_jammed(link) {
+                    return;
+                }
                 self.remove_if_finished(link);
             }
         }
@@ -144,6 +147,27 @@ impl<F: Fabric> Core<F> {
                 refusing,
             });
         }
+    }
+
+    /// An error for every channel is better than a hang for every later write.
+    fn close_if_jammed(&mut self, id: LinkId) -> bool {
+        let (link, peer) = (&self.protocol.links()[id], peer_of(&mut self.peers, id));
+        let jammed = self.resources.capabilities.writes_share_a_queue
+            && peer.write_bytes > 0
+            && !link.is_talking()
+            && (link.is_fenced() || link.silence() >= LINGER);
+        if jammed {
+            let message = format!(
+                "the engine was closed: peer {} was lost with a write under way, after which \
+                 `{}` completes no other. Open a new engine, or use libfabric 2.6",
+                link.name(),
+                self.resources.capabilities.provider
+            );
+            log::warn!("{message}");
+            self.begin_shutdown(&Error::new(ErrorKind::Closed, message));
+            self.finish_shutdown();
+        }
+        jammed
     }
 
     fn remove_if_finished(&mut self, id: LinkId) {

@@ -108,13 +108,17 @@ impl<F: Fabric> Core<F> {
         } else {
             len.div_ceil(piece_len)
         };
+        let capabilities = &self.resources.capabilities;
+        let fetched = capabilities.target_fetches && len > capabilities.inject_size;
+        let signalled = pieces <= WriteData::MAX_COUNT
+            && !fetched
+            && self.protocol.links()[link].has_write_data();
         let peer = peer_of(&mut self.peers, link);
         let write = self.writes.insert(Write {
             order,
             piece_len,
             pieces,
-            signalled: pieces <= WriteData::MAX_COUNT
-                && self.protocol.links()[link].has_write_data(),
+            signalled,
             first_rail: 0,
             posted: 0,
             completed: 0,
