@@ -99,7 +99,9 @@ fn a_c_client_moves_data_through_every_version() {
 #[test]
 fn matrix_data_arrives_on_the_libfabric_and_provider_that_were_asked_for() {
     let output = succeed(check("sizes,empty,groups").env("NCCL_DEBUG", "INFO"));
-    assert_eq!(report(&output)["passed"], 3);
+    let report = report(&output);
+    assert_eq!(report["passed"], 3);
+    assert_eq!(report["plugin"]["name"], "fabwire");
     let (major, minor) = fabwire::libfabric_version();
     let version = env::var("TEST_LIBFABRIC_VERSION").unwrap_or(format!("{major}.{minor}"));
     let provider = env::var("FABWIRE_PROVIDER").unwrap_or_default();
@@ -141,7 +143,9 @@ fn traffic_stays_in_order_with_eager_on_and_off() {
 
 #[test]
 fn a_killed_peer_is_named_and_a_failure_is_logged_once() {
-    for detail in pass(&mut check("killed-sender,killed-receiver,killed-listener")) {
+    for detail in pass(&mut check(
+        "killed-sender,killed-receiver,killed-listener,stopped-sender",
+    )) {
         assert_names(&detail, &["ncclRemoteError", "peer", "pid"]);
     }
     pass(&mut check("repeated-failure"));

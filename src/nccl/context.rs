@@ -90,7 +90,6 @@ impl Context {
 
     /// The caller's engine on `nic`.
     fn engine(&self, nic: &'static Nic) -> Result<Arc<CountedEngine>> {
-        self.forget_abandoned_connects();
         let thread = self.thread();
         let name = |thread: &Option<Weak<()>>| thread.as_ref().map(Weak::as_ptr);
         let mut engines = self.engines.lock();
@@ -110,6 +109,9 @@ impl Context {
             engine: Arc::downgrade(&engine),
             _kept: (self.scope == Scope::Context).then(|| engine.clone()),
         });
+        drop(engines);
+        // A new communicator is a good time to look for what earlier ones left.
+        self.forget_abandoned_connects();
         Ok(engine)
     }
 

@@ -31,6 +31,7 @@ enum { CAPACITY = 128 * 1024, LIMIT = 8192, DEADLINE_SECONDS = 300, GARBAGE = 0x
 static struct net net;
 static bool is_sender;
 static int line;
+static int ptr_support;
 static char last_warning[1024];
 static char start_up_line[1024];
 static unsigned char memory[MAX_GROUP][CAPACITY];
@@ -92,6 +93,7 @@ static void meet(void)
     memset(&box, GARBAGE, sizeof box);                                                             \
     OK(net.version->getProperties(0, &box.inner));                                                 \
     CHECK(box.after == GARBAGE && strlen(p->name) > 0 && (p->ptrSupport & NCCL_PTR_HOST) != 0);    \
+    ptr_support = p->ptrSupport;                                                                   \
     CHECK(p->speed >= 0 && p->port >= 0 && p->latency == 0 && p->maxComms > 0);                    \
     CHECK(p->maxRecvs == MAX_GROUP && (p->pciPath == NULL || p->pciPath[0] == '/'))
 
@@ -288,6 +290,11 @@ static void check_refusals(void *comm, void *mhandle)
     REFUSED(net_irecv(&net, comm, (struct buffers){.count = 0}, &out), ncclInternalError, "1 to 8");
     REFUSED(net_irecv(&net, comm, (struct buffers){.count = 9}, &out), ncclInternalError, "not 9");
     REFUSED(net_register(&net, comm, memory, 8, 64, &out), ncclInternalError, "unknown type");
+    if (ptr_support == NCCL_PTR_HOST) {
+        REFUSED(net_register(&net, comm, memory, 8, NCCL_PTR_CUDA, &out), ncclInternalError, "Cuda");
+        REFUSED(net.v6->regMrDmaBuf(comm, memory, 8, NCCL_PTR_CUDA, 0, -1, &out), ncclInternalError,
+                "DmaBuf");
+    }
     REFUSED(net_listen(&net, 999, handle, &out), ncclInternalError, "no device 999");
     out = &out;
     REFUSED(net_connect(&net, 0, handle, &out), ncclInvalidUsage, "handle");

@@ -77,19 +77,24 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let width = arguments.cases().map(|case| case.name.len()).max();
     let width = width.unwrap_or(0);
     if !arguments.json {
-        writeln!(out, "{plugin}\n")?;
+        let [name, device] = ["name", "device"].map(|key| plugin[key].as_str().unwrap_or(""));
+        writeln!(
+            out,
+            "plugin {name}, ABI v{}, device {device}\n",
+            plugin["abi"]
+        )?;
         writeln!(out, "{:width$}  result     time  detail", "case")?;
     }
 
     let mut rows = Vec::new();
     let (mut passed, mut failed, mut skipped) = (0, 0, 0);
     for case in arguments.cases() {
-        let outcome = supervisor::supervise(arguments, case)?;
         let Outcome {
             verdict,
             detail,
             time,
-        } = outcome;
+            ..
+        } = supervisor::supervise(arguments, case)?;
         *match verdict {
             Verdict::Pass => &mut passed,
             Verdict::Skip => &mut skipped,

@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use std::mem::ManuallyDrop;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::{process, thread};
+use std::{fs, process, thread};
 
 use anyhow::{Context, Result};
 use fabwire::internal::abi::HANDLE_LEN;
@@ -25,6 +25,8 @@ pub enum Remark {
     Step,
     /// Something to show beside a pass.
     Note,
+    /// The plugin's name, version and device, as JSON.
+    Identity,
     /// It is about to kill itself, as its case asks.
     Dying,
     Passed,
@@ -168,6 +170,12 @@ impl Rank<'_> {
         Ok(End::new(comm, sends))
     }
 
+    /// Tells this process's id, and returns the other's.
+    pub fn swap_ids(&self) -> Result<i32> {
+        self.tell(&process::id().to_le_bytes())?;
+        self.hear().map(i32::from_le_bytes)
+    }
+
     /// Ends this process as a crash would: the plugin gets no chance to say goodbye.
     pub fn die(&self) -> ! {
         Remark::Dying.say("");
@@ -177,6 +185,24 @@ impl Rank<'_> {
             unsafe { libc::raise(libc::SIGKILL) };
         }
     }
+}
+
+/// Freezes this process, the plugin's threads too, until the other rank resumes it.
+pub fn stop() {
+    // SAFETY: it takes no pointer.
+    unsafe { libc::raise(libc::SIGSTOP) };
+}
+
+/// Runs `body` while the other rank, which is about to [`stop`], is stopped.
+pub fn while_stopped<T>(peer: i32, body: impl FnOnce() -> Result<T>) -> Result<T> {
+    until("waiting for the other rank to stop", || {
+        let status = fs::read_to_string(format!("/proc/{peer}/status"))?;
+        Ok(status.contains("State:\tT").then_some(()))
+    })?;
+    let result = body()?;
+    // SAFETY: it takes no pointer.
+    unsafe { libc::kill(peer, libc::SIGCONT) };
+    Ok(result)
 }
 
 /// Connects `device` to itself from one thread, and returns the sending and the receiving end.

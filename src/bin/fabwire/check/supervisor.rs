@@ -44,6 +44,8 @@ pub struct Outcome {
     pub verdict: Verdict,
     pub detail: String,
     pub time: Duration,
+    /// What a rank said as [`Remark::Identity`].
+    identity: Option<String>,
 }
 
 /// One rank's process. It is killed when this is dropped.
@@ -176,12 +178,9 @@ fn loopback_settings() -> &'static [(&'static str, &'static str)] {
 }
 
 /// Names the plugin, or says why it cannot be loaded and initialised.
-pub fn describe(arguments: &Arguments) -> Result<String> {
-    let Outcome {
-        verdict, detail, ..
-    } = supervise(arguments, &CASES[0])?;
-    ensure!(verdict == Verdict::Pass, "{detail}");
-    Ok(detail)
+pub fn describe(arguments: &Arguments) -> Result<serde_json::Value> {
+    let outcome = supervise(arguments, &CASES[0])?;
+    Ok(outcome.identity.context(outcome.detail)?.parse()?)
 }
 
 pub fn supervise(arguments: &Arguments, case: &Case) -> Result<Outcome> {
@@ -205,10 +204,11 @@ pub fn supervise(arguments: &Arguments, case: &Case) -> Result<Outcome> {
         }
     }
 
-    let mut findings = Vec::new();
+    let (mut findings, mut identity) = (Vec::new(), None);
     for (number, (rank, verdict)) in ranks.iter_mut().zip(verdicts).enumerate() {
         rank.kill();
         let output = rank.output()?;
+        identity = identity.or(Remark::Identity.find_all(&output).next().map(String::from));
         let step = Remark::Step.find_all(&output).last().unwrap_or("starting");
         let hung = || (Verdict::Hang, format!("still {step} at the deadline"));
         let (verdict, detail) = verdict.unwrap_or_else(hung);
@@ -233,5 +233,6 @@ pub fn supervise(arguments: &Arguments, case: &Case) -> Result<Outcome> {
         verdict: worst.unwrap_or(Verdict::Pass),
         detail: details.join("; "),
         time: start.elapsed(),
+        identity,
     })
 }

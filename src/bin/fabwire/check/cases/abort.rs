@@ -1,8 +1,8 @@
 //! Cases in which rank 0 does what `ncclCommAbort` does, in the middle of a large transfer: it
 //! deregisters the memory, frees it and closes the comm, and never tests the request again.
 
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, process, thread};
 
 use anyhow::{Result, anyhow, bail};
 use fabwire::internal::abi::HANDLE_LEN;
@@ -11,7 +11,7 @@ use super::connection::use_alone;
 use super::{MIB, sample};
 use crate::check::flow::{Flow, singles, transfer};
 use crate::check::memory::Content;
-use crate::check::rank::{End, Rank, Remark, connect_to_self, finish, until};
+use crate::check::rank::{End, Rank, Remark, connect_to_self, finish, stop, until, while_stopped};
 use crate::plugin::CallError;
 
 /// Long enough to be caught under way, and more than a socket's buffers hold.
@@ -45,8 +45,7 @@ pub fn abort(rank: &Rank, aborter_sends: bool, fate: Fate) -> Result<()> {
             .map_err(|_| anyhow!("a thread panicked"))?
     })?;
 
-    rank.tell(&process::id().to_le_bytes())?;
-    let peer = i32::from_le_bytes(rank.hear()?);
+    let peer = rank.swap_ids()?;
     if rank.is_first {
         abort_under_way(rank, end, fate, peer)?;
     } else {
@@ -91,27 +90,22 @@ fn start<'a>(rank: &Rank, end: &'a End) -> Result<Flow<'a>> {
 
 fn abort_under_way(rank: &Rank, end: End, fate: Fate, peer: i32) -> Result<()> {
     let flow = start(rank, &end)?;
-    match fate {
-        Fate::Lives => {}
-        Fate::Stops => until("waiting for the peer to stop", || {
-            let status = fs::read_to_string(format!("/proc/{peer}/status"))?;
-            Ok(status.contains("State:\tT").then_some(()))
-        })?,
-        Fate::Dies => rank.wait_for_other_to_end(),
-    }
-
-    let (memory, began) = (flow.memory, Instant::now());
-    flow.release()?;
+    let memory = flow.memory;
+    let release = || {
+        let began = Instant::now();
+        flow.release().map(|()| began.elapsed().as_millis())
+    };
+    let millis = match fate {
+        Fate::Lives => release(),
+        Fate::Stops => while_stopped(peer, release),
+        Fate::Dies => {
+            rank.wait_for_other_to_end();
+            release()
+        }
+    }?;
     end.close()?;
-    Remark::Note.say(format_args!(
-        "the abort took {} ms",
-        began.elapsed().as_millis()
-    ));
+    Remark::Note.say(format_args!("deregMr took {millis} ms"));
 
-    if fate == Fate::Stops {
-        // SAFETY: it takes no pointer, and the stopped peer still has that id.
-        unsafe { libc::kill(peer, libc::SIGCONT) };
-    }
     if fate != Fate::Dies {
         rank.tell(&[0])?;
         rank.hear::<1>()?;
@@ -127,8 +121,7 @@ fn suffer(rank: &Rank, end: End, fate: Fate) -> Result<()> {
     let mut flow = start(rank, &end)?;
     match fate {
         Fate::Lives => {}
-        // SAFETY: it takes no pointer.
-        Fate::Stops => _ = unsafe { libc::raise(libc::SIGSTOP) },
+        Fate::Stops => stop(),
         Fate::Dies => rank.die(),
     }
 

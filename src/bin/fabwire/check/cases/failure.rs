@@ -1,13 +1,13 @@
 //! Cases in which the plugin must report an error, instead of hanging or overrunning a buffer.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use fabwire::internal::abi::Code;
 
 use super::connection::fail_to_connect;
 use super::{MIB, sample};
 use crate::check::flow::{Flow, singles, transfer};
 use crate::check::memory::Content;
-use crate::check::rank::{Rank, Remark, finish, skip, until};
+use crate::check::rank::{Rank, Remark, finish, skip, stop, until, while_stopped};
 use crate::plugin::{CallError, warnings};
 
 /// Runs `flow` to its end, and returns the plugin's error if that is how it ended.
@@ -115,6 +115,24 @@ pub fn killed_peer(rank: &Rank, survivor_sends: bool) -> Result<()> {
     })?;
     later.release()?;
     finish(net, [end])
+}
+
+/// A stopped process is as silent as one on a host that was cut off. Only a timeout can tell.
+pub fn stopped_peer(rank: &Rank) -> Result<()> {
+    let net = rank.init()?;
+    let end = rank.connect(&net, !rank.is_first)?;
+    let peer = rank.swap_ids()?;
+    if !rank.is_first {
+        stop();
+        return finish(net, [end]);
+    }
+    while_stopped(peer, || {
+        let mut flow = Flow::new(&end, &sample())?;
+        let error = outcome(&mut flow)?.context("messages came that were never sent")?;
+        expect_remote_error(&error)?;
+        flow.release()?;
+        finish(net, [end])
+    })
 }
 
 pub fn killed_listener(rank: &Rank) -> Result<()> {

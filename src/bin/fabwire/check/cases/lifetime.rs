@@ -14,10 +14,8 @@ use crate::check::rank::{Rank, Remark, connect_to_self, finish, skip, until};
 pub fn init(rank: &Rank) -> Result<()> {
     let net = rank.init()?;
     let (plugin, device) = (net.plugin(), net.properties(0)?.name.unwrap_or_default());
-    let (name, version) = (plugin.name(), plugin.version());
-    Remark::Note.say(format_args!(
-        "plugin {name}, ABI v{version}, device {device}"
-    ));
+    let (name, abi) = (plugin.name(), plugin.version());
+    Remark::Identity.say(serde_json::json!({ "name": name, "abi": abi, "device": device }));
     // Tearing down is for other cases to judge.
     mem::forget(net);
     Ok(())

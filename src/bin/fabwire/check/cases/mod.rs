@@ -78,6 +78,9 @@ cases! {
         "A send to a killed peer fails with ncclRemoteError", SHORT_TIMEOUT;
     "killed-listener", 2, failure::killed_listener,
         "Connecting to a killed peer fails with ncclRemoteError", SHORT_TIMEOUT;
+    "stopped-sender", 2, failure::stopped_peer,
+        "A receive from a peer that has fallen silent for good fails, and the comm closes",
+        SHORT_TIMEOUT;
     "abort-receive", 2, |rank| abort(rank, false, Fate::Lives),
         "Memory is freed under a large receive; other communicators and new connections go on";
     "abort-receive-stopped", 2, |rank| abort(rank, false, Fate::Stops),
