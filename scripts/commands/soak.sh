@@ -25,7 +25,17 @@ done
 
 need_build_tools
 choose_libfabrics "$version"
-build_suites engine plugin
+build_suites engine plugin ranks collectives
+
+# run_round LOG PROVIDER LIMIT
+run_round() {
+    use_leg "${versions[0]}" "$2" "$3"
+    run_leg "$1" "${pin[@]}" || return
+    # The tests of whole jobs choose their own settings, so once in each cycle of legs is enough.
+    [[ $2 == tcp && $3 == default ]] || return 0
+    run_suite "$1" 600 "${pin[@]}" env "${libfabric[@]}" "${suite[ranks]}" &&
+        run_suite "$1" 600 "${pin[@]}" env "${libfabric[@]}" "${suite[collectives]}"
+}
 
 limits=(default 0 1)
 logs=$target/soak/$(date +%Y%m%d-%H%M%S)
@@ -36,8 +46,7 @@ for ((round = 0; round < rounds; round++)); do
     eager=${limits[round / ${#PROVIDERS[@]} % ${#limits[@]}]}
     title="round $((round + 1)) of $rounds: $provider, eager limit $eager"
     log=$logs/round-$((round + 1)).log
-    use_leg "${versions[0]}" "$provider" "$eager"
-    if run_leg "$log" "${pin[@]}"; then
+    if run_round "$log" "$provider" "$eager"; then
         echo "ok      $title"
         rm "$log"
     else

@@ -8,4 +8,5 @@ need_packages openmpi-bin
 need_torch
 step 1200 "building the examples" cargo build --locked --examples
 build_suites launchers
-step 900 "launchers" "${suite[launchers]}"
+use_loopback_only
+step 900 "launchers" "${loopback_only[@]}" "${suite[launchers]}"

@@ -8,6 +8,7 @@ need_packages iproute2
 choose_libfabrics 1.22.0
 use_libfabric "${versions[0]}"
 # Built as the caller, so that root leaves no files in the build folder.
+step 1200 "building the examples" cargo build --locked --examples
 build_suites two_hosts cluster
 need_root "making network namespaces"
 for name in two_hosts cluster; do

@@ -23,7 +23,10 @@ step 600 "the packed plugin, on the packed libfabric" \
     env FABWIRE_DEVICES=lo bin/fabwire check --plugin lib/libnccl-net-fabwire.so
 unset LD_LIBRARY_PATH
 
-step 600 "the packed example on gloo, starting its own two ranks" "$torch_python" check.py --backend gloo
-step 600 "the packed example on gloo, under torchrun with three ranks" env OMP_NUM_THREADS=1 \
+use_loopback_only
+step 600 "the packed example on gloo, starting its own two ranks" \
+    "${loopback_only[@]}" "$torch_python" check.py --backend gloo
+step 600 "the packed example on gloo, under torchrun with three ranks" \
+    "${loopback_only[@]}" env OMP_NUM_THREADS=1 \
     torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=3 check.py --backend gloo
 say "this was gloo: the example has not run under real NCCL"

@@ -6,7 +6,8 @@ cd "$root"
 need_build_tools
 need_packages valgrind
 choose_libfabrics 1.22.0
-step 1200 "building the plugin" cargo build --locked --lib
+# The library lies beside its test program, so after `test` there is nothing to build.
+build_suites plugin
 build_c_client "$scratch/client"
 for eager in default 0; do
     use_leg "${versions[0]}" tcp "$eager"
@@ -14,5 +15,5 @@ for eager in default 0; do
     step 600 "valgrind, libfabric ${versions[0]}, eager limit $eager" env "${leg[@]}" \
         valgrind --error-exitcode=99 --fair-sched=yes --leak-check=full --keep-debuginfo=yes \
         --errors-for-leak-kinds=definite,indirect --show-leak-kinds=definite,indirect \
-        "$scratch/client" "$target/debug/libfabwire.so"
+        "$scratch/client" "$(dirname "${suite[plugin]}")/libfabwire.so"
 done

@@ -122,3 +122,12 @@ need_python_environment() {
     step 1800 "installing $*" "$prefix/bin/pip" install --quiet "$@"
     echo "$*" >"$stamp"
 }
+
+# mpirun and torchrun listen on every address. Sets the array `loopback_only` to a prefix that
+# leaves a command no network but loopback, or to nothing if we may not make a namespace.
+use_loopback_only() {
+    loopback_only=()
+    unshare --net true 2>/dev/null || return 0
+    need_packages iproute2
+    loopback_only=(unshare --net sh -c 'ip link set lo up && exec "$@"' sh)
+}

@@ -55,5 +55,5 @@ run_leg() {
 # build_c_client FILE: the C program that moves data through every version of the plugin's table.
 build_c_client() {
     step 120 "building the C client" \
-        cc -g -Wall -Wextra -Werror -I"$root/ffi" "$root"/tests/plugin/client.c -ldl -o "$1"
+        cc -g -Wall -Wextra -Werror -I"$root/ffi" "$root/tests/plugin/client.c" -ldl -o "$1"
 }
