@@ -61,6 +61,9 @@ impl Program {
                 force_write_done: rng.u8(..8) == 0,
                 ..Options::limit(limit).rails([1, 1, 1, 2, 2, 3, 4][rng.usize(..7)])
             });
+            if rng.bool() {
+                cluster.core(host).protocol.expect_polling();
+            }
         }
         let (mut models, hosts) = (Vec::new(), limits.len());
         while models.is_empty() || (models.len() < 4 && rng.bool()) {

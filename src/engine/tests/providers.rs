@@ -144,3 +144,38 @@ fn small_rendezvous_messages_in_a_row_share_a_write() {
     // The first goes at once, since the caller may never poll again.
     assert_eq!(cluster.network.usage(0)[0].writes, 1 + 2);
 }
+
+#[test]
+fn bytes_fetched_after_their_sender_has_closed_never_pass_for_its_message() {
+    for seed in 0..16 {
+        let mut cluster = Cluster::new(seed, Profile::shm(), Weather::ROUGH);
+        let [from, to] = [(); 2].map(|()| cluster.open(Options::limit(0)));
+        let channel = cluster.connect(from, to);
+        let receive = cluster.recv(channel, host(LARGE));
+        cluster.settle();
+        cluster.network.set_weather(Weather::CALM);
+        cluster.send(channel, 0, host(LARGE));
+        assert_eq!(cluster.network.usage(from)[0].writes, 1);
+        cluster.kill(from);
+        assert_error(cluster.wait(receive).err(), ErrorKind::PeerLost, &["host0"]);
+    }
+}
+
+#[test]
+fn a_write_that_would_hold_up_all_others_for_ever_closes_the_engine() {
+    let mut profile = Profile::shm();
+    profile.capabilities.writes_share_a_queue = true;
+    let (mut cluster, channel) = Cluster::pair(profile, Options::limit(0));
+    let other = cluster.open(Options::limit(0));
+    let bystander = cluster.connect(0, other);
+    let later = cluster.send(bystander, 0, host(LARGE));
+    cluster.recv(channel, host(LARGE));
+    cluster.settle();
+    cluster.kill(1);
+    cluster.send(channel, 0, host(LARGE));
+    assert_error(
+        cluster.wait(later).err(),
+        ErrorKind::Closed,
+        &["host1", "new engine"],
+    );
+}

@@ -54,6 +54,8 @@ impl Profile {
                 write_parts: 1,
                 receive_depth: 16,
                 write_data: true,
+                target_fetches: false,
+                writes_share_a_queue: false,
                 cuda: true,
                 dmabuf: true,
             },
@@ -113,6 +115,9 @@ impl Profile {
     pub fn shm() -> Self {
         let mut profile = Self::tcp().named("shm");
         profile.capabilities.inject_size = 4096;
+        profile.capabilities.packet_size = 4096;
+        profile.capabilities.write_parts = 1;
+        profile.capabilities.target_fetches = true;
         profile.offsets = false;
         profile.dead_peer = DeadPeer::Swallows;
         profile

@@ -215,12 +215,21 @@ impl State {
     pub(super) fn close(&mut self, port: usize) {
         self.ports[port].close();
         self.changes += 1;
+        let capabilities = &self.profile.capabilities;
         self.transfers.retain_mut(|transfer| {
             if transfer.to == port {
                 transfer.loaded.clear();
                 transfer.unread.iter_mut().for_each(|p| p.target = None);
             }
             if transfer.from == port {
+                if capabilities.target_fetches
+                    && transfer.len > capabilities.inject_size
+                    && !self.ports[transfer.to].closed
+                {
+                    // The target goes on to fetch from memory that is in other use by now.
+                    let stale = |piece: Piece| (piece.target, vec![0xee; piece.len]);
+                    transfer.loaded.extend(transfer.unread.drain(..).map(stale));
+                }
                 if !transfer.unread.is_empty() || transfer.kind == Kind::Read {
                     transfer.break_off();
                 }
