@@ -49,6 +49,12 @@ enum Command {
     },
 }
 
+/// Writes the line in one piece, since several ranks may share standard error.
+fn complain(level: &str, message: impl std::fmt::Display) {
+    let line = format!("fabwire: {level}: {message}\n");
+    eprint!("{line}");
+}
+
 /// Prints the library's warnings on standard error.
 struct Warnings;
 
@@ -59,7 +65,7 @@ impl log::Log for Warnings {
 
     fn log(&self, record: &log::Record) {
         if self.enabled(record.metadata()) {
-            eprintln!("fabwire: warning: {}", record.args());
+            complain("warning", record.args());
         }
     }
 
@@ -87,7 +93,7 @@ fn main() -> ExitCode {
         log::set_max_level(log::LevelFilter::Warn);
     }
     run(Command::parse()).unwrap_or_else(|error| {
-        eprintln!("fabwire: error: {error:#}");
+        complain("error", format_args!("{error:#}"));
         ExitCode::FAILURE
     })
 }
