@@ -15,9 +15,9 @@ mod objects;
 mod provider;
 mod selection;
 mod shm;
-mod socket;
 #[cfg(test)]
 pub(crate) mod simulated;
+mod socket;
 mod sys;
 mod sysfs;
 #[cfg(test)]
@@ -30,8 +30,10 @@ pub use device::Device;
 pub use discovery::{PassedOver, passed_over};
 pub(crate) use endpoint::Endpoint;
 pub use info::libfabric_version;
+#[cfg(test)]
+use interface::Descriptor;
 pub use interface::{Access, MemoryKind};
 pub(crate) use interface::{
-    Capabilities, Completion, Context, Descriptor, Fabric, Local, MAX_ADDRESS_LEN, MAX_WRITE_PARTS,
-    Operation, PeerAddress, Posted, Registration, Remote, Signal, Suspect,
+    Capabilities, Completion, Context, Fabric, Local, MAX_WRITE_PARTS, Operation, PeerAddress,
+    Posted, Registration, Remote, Signal, Suspect,
 };
