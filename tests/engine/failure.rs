@@ -24,12 +24,10 @@ fn a_killed_peer_fails_its_own_requests_and_no_others() {
             let mut sending = send(&engine, &sender, 0, LARGE, 0);
             let mut receiving = receive(&engine, &receiver, LARGE, 0);
             victim.kill();
-            let connected = engine.connect(&handle).and_then(|mut c| c.wait(PATIENCE));
 
             let error = failure(&mut sending);
             assert_lost(&error, victim.pid());
             assert_lost(&failure(&mut receiving), victim.pid());
-            assert_lost(&connected.unwrap_err(), victim.pid());
             assert_lost(
                 &sender.send(blank(&engine, 1), 1, 0).unwrap_err().error,
                 victim.pid(),
@@ -43,6 +41,8 @@ fn a_killed_peer_fails_its_own_requests_and_no_others() {
             }
             assert_eq!(warnings_with(&format!("pid {}", victim.pid())), 1);
             until("the buffer is free", || receiving.recover().is_some());
+            let connected = engine.connect(&handle).and_then(|mut c| c.wait(PATIENCE));
+            assert_lost(&connected.unwrap_err(), victim.pid());
 
             bystander.meet("the other is dead");
             send_all(&engine, &other, &SIZES);
