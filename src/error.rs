@@ -9,10 +9,13 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 ///
 /// Cloning is cheap, so a failed channel gives the same error to every request.
 #[derive(Clone, thiserror::Error)]
-#[error("{message}")]
-pub struct Error {
+#[error("{}", .0.message)]
+pub struct Error(Arc<Details>);
+
+/// Behind one pointer, so that the results of the data calls fit in registers.
+struct Details {
     kind: ErrorKind,
-    message: Arc<str>,
+    message: String,
 }
 
 /// What sort of failure an [`Error`] is.
@@ -54,19 +57,19 @@ pub enum ErrorKind {
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        let message = message.into().into();
-        Self { kind, message }
+        let message = message.into();
+        Self(Arc::new(Details { kind, message }))
     }
 
     /// What sort of failure this is.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
     }
 }
 
 // `main` and `unwrap` print this form, so it reads like the message.
 impl std::fmt::Debug for Error {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} ({:?})", self.message, self.kind)
+        write!(f, "{} ({:?})", self.0.message, self.0.kind)
     }
 }

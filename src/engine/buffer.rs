@@ -37,7 +37,7 @@ pub trait RecvBuffer: Viewable {}
 
 impl View {
     /// The range, if `engine` may use it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn on(self, engine: u64) -> Result<Range> {
         if self.engine != engine && self.range.len > 0 {
             let message = "the buffer is registered with another engine than the channel's";
@@ -47,7 +47,7 @@ impl View {
     }
 
     /// A part of the view, by offsets.
-    #[inline]
+    #[inline(always)]
     pub(super) fn slice(mut self, part: std::ops::Range<usize>) -> Result<Self> {
         if part.start > part.end || part.end > self.range.len {
             let message = format!(
@@ -153,7 +153,7 @@ impl Buffer {
 impl Deref for Buffer {
     type Target = [u8];
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &[u8] {
         let Range { address, len, .. } = self.view.range;
         // SAFETY: the allocation lives as long as `self`, and no request writes to this part
@@ -163,7 +163,7 @@ impl Deref for Buffer {
 }
 
 impl DerefMut for Buffer {
-    #[inline]
+    #[inline(always)]
     fn deref_mut(&mut self) -> &mut [u8] {
         let Range { address, len, .. } = self.view.range;
         let start = std::ptr::with_exposed_provenance_mut(address);
@@ -207,21 +207,21 @@ impl Clone for Frozen {
 impl Deref for Frozen {
     type Target = [u8];
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &[u8] {
         &self.0
     }
 }
 
 impl Viewable for Buffer {
-    #[inline]
+    #[inline(always)]
     fn view(&self) -> View {
         self.view
     }
 }
 
 impl Viewable for Frozen {
-    #[inline]
+    #[inline(always)]
     fn view(&self) -> View {
         self.0.view
     }

@@ -71,7 +71,7 @@ impl Sender {
     /// # Errors
     /// The channel's failure, a `len` past the buffer's end, or
     /// [`Busy`](crate::ErrorKind::Busy) while 1,024 sends wait for their receives.
-    #[inline]
+    #[inline(always)]
     pub fn send<B: SendBuffer>(
         &self,
         buffer: B,
@@ -140,7 +140,7 @@ impl Receiver {
     ///
     /// # Errors
     /// The channel's failure, or [`Busy`](crate::ErrorKind::Busy) while 1,024 buffers wait.
-    #[inline]
+    #[inline(always)]
     pub fn recv<B: RecvBuffer>(
         &self,
         buffer: B,
@@ -157,7 +157,7 @@ impl Receiver {
 
     /// Posts 1 to 8 buffers, all or none, as one request that completes when all are filled.
     /// The same vector comes back, so reusing it saves an allocation.
-    #[inline]
+    #[inline(always)]
     #[allow(
         clippy::type_complexity,
         reason = "an alias would hide that the vector comes back"
@@ -174,7 +174,7 @@ impl Receiver {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn post<B: RecvBuffer>(&self, group: &[Message<B>]) -> Result<crate::protocol::RequestId> {
         let shared = self.engine.shared();
         let buffers = (group.iter()).map(|m| Ok((m.buffer.view().on(shared.id)?, m.tag)));

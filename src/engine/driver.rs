@@ -41,7 +41,7 @@ static DRIVER: AtomicPtr<Driver> = AtomicPtr::new(null_mut());
 static FORKS: AtomicU64 = AtomicU64::new(0);
 
 /// How many forks lie between this process and the one that first opened an engine.
-#[inline]
+#[inline(always)]
 pub(super) fn forks() -> u64 {
     FORKS.load(Ordering::Relaxed)
 }

@@ -93,7 +93,7 @@ impl Engine {
         Ok(Self(Arc::new(Owner(shared))))
     }
 
-    #[inline]
+    #[inline(always)]
     fn shared(&self) -> &Shared {
         &self.0.0
     }

@@ -87,7 +87,7 @@ impl Region {
     }
 
     /// The part between two offsets.
-    #[inline]
+    #[inline(always)]
     pub fn slice(&self, range: std::ops::Range<usize>) -> Result<RegionSlice> {
         self.view.slice(range).map(RegionSlice)
     }
@@ -115,7 +115,7 @@ impl RegionSlice {
 }
 
 impl Viewable for RegionSlice {
-    #[inline]
+    #[inline(always)]
     fn view(&self) -> View {
         self.0
     }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::Engine;
+use super::shared::Locked;
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::{RequestId, Status};
 
@@ -21,7 +22,7 @@ pub struct Request<T> {
 }
 
 impl<T> Request<T> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(
         engine: &Engine,
         id: RequestId,
@@ -40,7 +41,7 @@ impl<T> Request<T> {
     /// # Errors
     /// The failure of the request's channel, the same on every call. After a result has been
     /// returned, [`ErrorKind::InvalidInput`].
-    #[inline]
+    #[inline(always)]
     pub fn test(&mut self) -> Result<Option<T>> {
         let Some((id, payload)) = &mut self.open else {
             let message = "the request has given its result already";
@@ -48,12 +49,10 @@ impl<T> Request<T> {
         };
         let shared = self.engine.shared();
         let mut core = shared.lock();
-        if let Status::Pending = core.protocol.status(*id) {
-            // Sending what has gathered may be all that this request needs.
-            core.transmit();
-            if let Status::Pending = core.protocol.status(*id) {
-                shared.poll(&mut core);
-            }
+        let is_pending = |core: &Locked| matches!(core.protocol.status(*id), Status::Pending);
+        // Sending what has gathered may be all that this request needs.
+        if is_pending(&core) && (!core.transmit() || is_pending(&core)) {
+            shared.poll(&mut core);
         }
         match core.protocol.status(*id) {
             Status::Pending => return Ok(None),
@@ -68,7 +67,7 @@ impl<T> Request<T> {
     ///
     /// # Errors
     /// As for [`Request::test`], or [`ErrorKind::TimedOut`], after which it is still pending.
-    #[inline]
+    #[inline(always)]
     pub fn wait(&mut self, timeout: Duration) -> Result<T> {
         if let Some(result) = self.test()? {
             return Ok(result);
@@ -95,7 +94,7 @@ impl<T> Request<T> {
 }
 
 impl<T> Drop for Request<T> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if let Some((id, _)) = self.open
             && let Some(mut core) = self.engine.shared().lock_unless_inherited()

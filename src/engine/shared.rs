@@ -67,12 +67,12 @@ impl Shared {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn lock(&self) -> Locked<'_> {
         self.with_time(self.core.lock())
     }
 
-    #[inline]
+    #[inline(always)]
     fn with_time<'a>(&self, mut core: Locked<'a>) -> Locked<'a> {
         if let Some(epoch) = self.profile_epoch {
             core.protocol.set_time(epoch.elapsed());
@@ -82,18 +82,18 @@ impl Shared {
 
     /// Whether this is a forked child's copy. The parent owns the endpoints, and a thread
     /// that the child does not have may own the lock.
-    #[inline]
+    #[inline(always)]
     pub fn is_inherited(&self) -> bool {
         self.forks != driver::forks()
     }
 
     /// The lock, for destructors, which also run in a forked child.
-    #[inline]
+    #[inline(always)]
     pub fn lock_unless_inherited(&self) -> Option<Locked<'_>> {
         (!self.is_inherited()).then(|| self.lock())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self, core: &mut Locked<'_>) {
         self.polled.store(true, Relaxed);
         core.poll();

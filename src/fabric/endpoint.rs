@@ -51,7 +51,7 @@ impl Endpoint {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn completion(&self, entry: &sys::fi_cq_data_entry) -> Option<Completion> {
         let (context, len) = (NonNull::new(entry.op_context.cast()), entry.len);
         // The other flags of a remote write differ between providers and versions.
@@ -129,7 +129,7 @@ fn closed() -> Error {
 }
 
 impl Local {
-    #[inline]
+    #[inline(always)]
     fn raw(self) -> (*mut c_void, usize, *mut c_void) {
         (self.address as _, self.len, self.descriptor.0 as _)
     }
@@ -137,7 +137,7 @@ impl Local {
 
 /// # Safety
 /// As for [`Fabric::post`], on an open endpoint.
-#[inline]
+#[inline(always)]
 unsafe fn write(
     endpoint: *mut sys::fid_ep,
     to: PeerAddress,
@@ -183,7 +183,7 @@ unsafe fn write(
 }
 
 impl Fabric for Endpoint {
-    #[inline]
+    #[inline(always)]
     fn capabilities(&self) -> &Capabilities {
         &self.capabilities
     }
@@ -242,7 +242,7 @@ impl Fabric for Endpoint {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn post(&mut self, operation: Operation<'_>) -> Result<Posted> {
         let objects = self.objects.as_ref().ok_or_else(closed)?;
         let endpoint = objects.endpoint;
@@ -314,7 +314,7 @@ impl Fabric for Endpoint {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self, completions: &mut Vec<Completion>) {
         let Some(objects) = &self.objects else {
             return;

@@ -37,7 +37,7 @@ impl Size for c_int {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn required<T>(pointer: *mut T, name: &str) -> Result<NonNull<T>> {
     NonNull::new(pointer).ok_or_else(|| misuse(format!("the argument {name} is null")))
 }
@@ -46,7 +46,7 @@ fn required<T>(pointer: *mut T, name: &str) -> Result<NonNull<T>> {
 ///
 /// # Safety
 /// `pointer` is null or writable, and nothing else uses it during `'a`.
-#[inline]
+#[inline(always)]
 unsafe fn output<'a, T>(pointer: *mut T, name: &str, initial: T) -> Result<&'a mut T> {
     let mut pointer = required(pointer, name)?;
     // SAFETY: the caller's promise; the write initialises it.
@@ -60,7 +60,7 @@ unsafe fn output<'a, T>(pointer: *mut T, name: &str, initial: T) -> Result<&'a m
 ///
 /// # Safety
 /// `object` is null or a live `T`, and `out` is null or writable.
-#[inline]
+#[inline(always)]
 unsafe fn make_from<T>(
     object: Opaque,
     out: Slot,
@@ -77,7 +77,7 @@ unsafe fn make_from<T>(
 
 /// # Safety
 /// Unless `len` is 0, `handle` is null or a registration that lives for `'a`.
-#[inline]
+#[inline(always)]
 unsafe fn span<'a>(data: Opaque, len: usize, tag: c_int, handle: Opaque) -> Span<'a> {
     // SAFETY: the caller's promise.
     let region = (len > 0).then(|| unsafe { handle.cast::<Region>().as_ref() });
@@ -93,7 +93,7 @@ unsafe fn span<'a>(data: Opaque, len: usize, tag: c_int, handle: Opaque) -> Span
 ///
 /// # Safety
 /// Each array is null or has `count` entries, which live for `'a` and are fit for [`span`].
-#[inline]
+#[inline(always)]
 unsafe fn spans<'a, S: Size + 'a>(
     count: c_int,
     data: Slot,

@@ -46,7 +46,7 @@ pub(super) struct Span<'a> {
 }
 
 impl Span<'_> {
-    #[inline]
+    #[inline(always)]
     fn slice(self) -> Result<RegionSlice> {
         if self.len == 0 {
             return Ok(RegionSlice::EMPTY);
@@ -76,7 +76,7 @@ impl Span<'_> {
         ))
     }
 
-    #[inline]
+    #[inline(always)]
     fn message(self) -> Result<Message<RegionSlice>> {
         Ok(Message::new(self.slice()?, self.tag as u32))
     }
@@ -132,7 +132,7 @@ impl Comm {
     ///
     /// # Safety
     /// No other thread is in a data call of this comm.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post(
         &self,
         post: impl FnOnce(&mut Group) -> Result<Option<Operation>>,
@@ -144,7 +144,7 @@ impl Comm {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn send(&self, span: Span) -> Result<Option<Operation>> {
         let Channel::Send(sender) = &self.channel else {
             return Err(misuse("isend was called on a receiving comm"));
@@ -154,7 +154,7 @@ impl Comm {
     }
 
     /// `span` gives each of `count` buffers. `room` is the list to use for a group.
-    #[inline]
+    #[inline(always)]
     pub fn receive<'a>(
         &self,
         count: usize,
@@ -190,7 +190,7 @@ impl Comm {
 }
 
 /// A full channel is no error to NCCL: it gets no request, and tries again.
-#[inline]
+#[inline(always)]
 fn unless_busy<R, B>(posted: Result<R, Refused<B>>, keep: impl FnOnce(B)) -> Result<Option<R>> {
     posted.map(Some).or_else(|Refused { error, buffer }| {
         keep(buffer);

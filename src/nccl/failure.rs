@@ -56,7 +56,7 @@ fn code(kind: ErrorKind) -> Code {
 }
 
 /// Runs the body of an entry point. No panic gets past it.
-#[inline]
+#[inline(always)]
 pub(super) fn guard(body: impl FnOnce() -> Result<(), Logged>) -> Code {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => Code::SUCCESS,

@@ -48,7 +48,7 @@ impl Pool {
     ///
     /// # Safety
     /// `comm` owns this pool, and no other thread is using the pool or a slot of it.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post(
         &self,
         comm: &Comm,
@@ -80,7 +80,7 @@ impl Pool {
 
     /// # Safety
     /// `slot` is of this pool and not free, and no other thread is using the pool or a slot of it.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn recycle(&self, mut slot: NonNull<Slot>) {
         let next_free = self.free.replace(Some(slot));
         // SAFETY: the caller's promise.
@@ -101,7 +101,7 @@ impl Drop for Pool {
 
 impl Slot {
     /// Says whether the request is done, and if so gives each buffer's index and size to `report`.
-    #[inline]
+    #[inline(always)]
     pub fn test(&mut self, mut report: impl FnMut(usize, c_int)) -> Result<bool> {
         // Longer buffers than an `int` can describe are never posted.
         let mut report = |index, len: usize| report(index, len as c_int);

@@ -23,7 +23,7 @@ fn closed_here() -> Error {
 
 impl Protocol {
     /// Runs `act` on a live sender, then lists its link and frees it if it has ended.
-    #[inline]
+    #[inline(always)]
     pub(super) fn with_sender<H: Host, T>(
         &mut self,
         host: &mut H,
@@ -35,15 +35,21 @@ impl Protocol {
         let result = act(sender, &mut Context { link, ledger, host });
         link.enlist(&mut self.ready);
         if sender.released && sender.is_settled() {
-            link.channels -= 1;
-            self.stats.sent += sender.stats;
-            self.senders.remove(id);
+            self.free_sender(id);
         }
         result
     }
 
+    #[cold]
+    fn free_sender(&mut self, id: SenderId) {
+        let sender = &self.senders[id];
+        self.links[sender.link].channels -= 1;
+        self.stats.sent += sender.stats;
+        self.senders.discard(id);
+    }
+
     /// Like [`Protocol::with_sender`].
-    #[inline]
+    #[inline(always)]
     pub(super) fn with_receiver<H: Host, T>(
         &mut self,
         host: &mut H,
@@ -55,11 +61,17 @@ impl Protocol {
         let result = act(receiver, &mut Context { link, ledger, host });
         link.enlist(&mut self.ready);
         if receiver.released && receiver.is_settled() {
-            link.channels -= 1;
-            self.stats.received += receiver.stats;
-            self.receivers.remove(id);
+            self.free_receiver(id);
         }
         result
+    }
+
+    #[cold]
+    fn free_receiver(&mut self, id: ReceiverId) {
+        let receiver = &self.receivers[id];
+        self.links[receiver.link].channels -= 1;
+        self.stats.received += receiver.stats;
+        self.receivers.discard(id);
     }
 
     /// A sender that the caller has not closed, or that has a write order out.
@@ -72,7 +84,7 @@ impl Protocol {
         &self.receivers[id]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn send(
         &mut self,
         host: &mut impl Host,
@@ -91,7 +103,7 @@ impl Protocol {
     }
 
     /// Posts from 1 to `MAX_GROUP` buffers, each with its tag.
-    #[inline]
+    #[inline(always)]
     pub fn recv(
         &mut self,
         host: &mut impl Host,
@@ -121,13 +133,13 @@ impl Protocol {
         self.ledger.finish(request);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn status(&self, request: RequestId) -> Status<'_> {
         self.ledger.requests[request].status()
     }
 
     /// Lets go of a request. One that has not finished goes on, and holds its memory.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, request: RequestId) {
         let held = match self.ledger.release(request) {
             Owner::Sender(id) => self.senders.get_mut(id).map(|s| &mut s.held_requests),
@@ -188,17 +200,17 @@ impl Protocol {
         links
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn has_orders(&self) -> bool {
         !self.ledger.orders.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn poll_order(&mut self) -> Option<WriteOrder> {
         self.ledger.orders.pop_front()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn handle_write_end(&mut self, host: &mut impl Host, order: &WriteOrder, end: WriteEnd) {
         self.with_sender(host, order.sender, |sender, cx| {
             sender.handle_write_end(cx, order, end);
@@ -206,7 +218,7 @@ impl Protocol {
     }
 
     /// A peer's write has landed, with `len` bytes and this CQ data.
-    #[inline]
+    #[inline(always)]
     pub fn handle_write(&mut self, host: &mut impl Host, data: u32, len: usize) {
         let data = WriteData::from_bits(data);
         let slot = self.ledger.slot_of(data.token);
@@ -233,7 +245,7 @@ impl Protocol {
         self.ledger.finish_slot(id, host);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn handle_sender_frame(
         &mut self,
         host: &mut impl Host,
@@ -248,7 +260,7 @@ impl Protocol {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn handle_receiver_frame(
         &mut self,
         host: &mut impl Host,

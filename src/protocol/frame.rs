@@ -203,7 +203,7 @@ impl<'a> Frame<'a> {
 
     /// How long the frame that starts `bytes` is, as far as can be told: the length of a
     /// header until that is complete.
-    #[inline]
+    #[inline(always)]
     pub fn needed(bytes: &[u8]) -> Result<usize, Violation> {
         let Ok((header, _)) = FrameHeader::ref_from_prefix(bytes) else {
             return Ok(FRAME_HEADER_LEN);
@@ -215,12 +215,12 @@ impl<'a> Frame<'a> {
     }
 
     /// Parses exactly one frame.
-    #[inline]
+    #[inline(always)]
     pub fn decode(bytes: &'a [u8]) -> Result<Self, Violation> {
         Self::parse(bytes).ok_or(Violation("a malformed frame"))
     }
 
-    #[inline]
+    #[inline(always)]
     fn parse(bytes: &'a [u8]) -> Option<Self> {
         fn whole<T: FromBytes>(body: &[u8]) -> Option<T> {
             T::read_from_bytes(body).ok()
@@ -263,30 +263,36 @@ pub(crate) struct Reassembler {
 
 impl Reassembler {
     /// Calls `handle` for each frame that `bytes` completes. Whole frames are not copied.
-    #[inline]
+    #[inline(always)]
     pub fn feed(
         &mut self,
         mut bytes: &[u8],
         mut handle: impl FnMut(Frame<'_>) -> Result<(), Violation>,
     ) -> Result<(), Violation> {
         while !bytes.is_empty() {
-            if self.partial.is_empty()
-                && let Some((frame, rest)) = bytes.split_at_checked(Frame::needed(bytes)?)
-            {
-                handle(Frame::decode(frame)?)?;
-                bytes = rest;
-                continue;
-            }
-            let missing = Frame::needed(&self.partial)? - self.partial.len();
-            let (part, rest) = bytes.split_at(missing.min(bytes.len()));
-            self.partial.extend_from_slice(part);
-            bytes = rest;
-            if self.partial.len() == Frame::needed(&self.partial)? {
-                handle(Frame::decode(&self.partial)?)?;
-                self.partial.clear();
-            }
+            let whole = match self.partial.is_empty() {
+                true => bytes.split_off(..Frame::needed(bytes)?),
+                false => None,
+            };
+            let frame = match whole {
+                Some(frame) => frame,
+                None if self.collect(&mut bytes)? => &self.partial,
+                None => continue,
+            };
+            handle(Frame::decode(frame)?)?;
+            self.partial.clear();
         }
         Ok(())
+    }
+
+    /// Moves what the partial frame lacks out of `bytes`, and tells whether it is now whole.
+    #[inline(never)]
+    fn collect(&mut self, bytes: &mut &[u8]) -> Result<bool, Violation> {
+        let missing = Frame::needed(&self.partial)? - self.partial.len();
+        let (part, rest) = bytes.split_at(missing.min(bytes.len()));
+        self.partial.extend_from_slice(part);
+        *bytes = rest;
+        Ok(self.partial.len() == Frame::needed(&self.partial)?)
     }
 }
 

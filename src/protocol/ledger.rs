@@ -94,7 +94,7 @@ pub(crate) enum Status<'a> {
 }
 
 impl Request {
-    #[inline]
+    #[inline(always)]
     pub(super) fn status(&self) -> Status<'_> {
         let quiet = self.pending == 0;
         match &self.failure {
@@ -161,7 +161,7 @@ pub(super) fn token_of(slot: SlotId) -> Token {
 }
 
 impl Ledger {
-    #[inline]
+    #[inline(always)]
     pub fn open(&mut self, owner: Owner, link: Option<LinkId>, parts: usize) -> RequestId {
         self.requests.insert(Request {
             owner,
@@ -190,7 +190,7 @@ impl Ledger {
     }
 
     /// One part of a request no longer needs its memory.
-    #[inline]
+    #[inline(always)]
     pub fn finish(&mut self, id: RequestId) {
         let request = &mut self.requests[id];
         request.pending -= 1;
@@ -200,7 +200,7 @@ impl Ledger {
     }
 
     /// The caller lets go of a request, finished or not.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, id: RequestId) -> Owner {
         let request = &mut self.requests[id];
         request.released = true;
@@ -211,20 +211,21 @@ impl Ledger {
         owner
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn slot_of(&self, token: Token) -> Option<SlotId> {
         let slot = self.slots.id_at(token.index())?;
         (token_of(slot) == token).then_some(slot)
     }
 
     /// Ends a slot with what it was filled with.
-    #[inline]
+    #[inline(always)]
     pub fn finish_slot(&mut self, id: SlotId, host: &mut impl Host) {
-        if let Some(slot) = self.slots.remove(id) {
-            host.release(slot.span);
-            self.requests[slot.request].sizes[slot.part] = slot.filled;
-            self.finish(slot.request);
-        }
+        let slot = &self.slots[id];
+        let request = slot.request;
+        host.release(slot.span);
+        self.requests[request].sizes[slot.part] = slot.filled;
+        self.slots.discard(id);
+        self.finish(request);
     }
 
     /// A copy of an eager message that must wait.

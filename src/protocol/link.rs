@@ -251,7 +251,7 @@ impl Link {
     }
 
     /// The kind of the next packet, and how many bytes of the stream it holds.
-    #[inline]
+    #[inline(always)]
     fn next_packet(&self) -> Option<(u8, usize)> {
         match self.state {
             _ if self.hello.is_some() => Some((kind::HELLO, 0)),
@@ -265,7 +265,7 @@ impl Link {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_packet(&self) -> bool {
         self.next_packet().is_some()
     }
@@ -276,7 +276,7 @@ impl Link {
     }
 
     /// The next packet. It stays the next until [`Link::handle_sent`].
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll_transmit(&mut self) -> Option<Transmit<'_>> {
         let (kind, len) = self.next_packet()?;
         if let Some(bytes) = &self.hello {
@@ -301,7 +301,7 @@ impl Link {
         Some(Transmit { bytes, rail })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn handle_sent(&mut self) {
         match (self.next_packet(), &mut self.state) {
             (Some((kind::HELLO, _)), _) => self.hello = None,

@@ -14,7 +14,7 @@ use crate::error::{Error, ErrorKind};
 
 impl Link {
     /// Puts the link on the `ready` list if it has a packet.
-    #[inline]
+    #[inline(always)]
     pub(super) fn enlist(&mut self, ready: &mut Vec<LinkId>) {
         if !self.listed && self.has_packet() {
             self.listed = true;
@@ -29,14 +29,14 @@ impl Protocol {
     }
 
     /// The link at `position` in the list of those with something to send.
-    #[inline]
+    #[inline(always)]
     pub fn ready_link(&self, position: usize) -> Option<LinkId> {
         self.ready.get(position).copied()
     }
 
     /// Takes the link at `position` off the list if it has nothing more to send. Another
     /// link then has that position.
-    #[inline]
+    #[inline(always)]
     pub fn unlist_if_drained(&mut self, position: usize) -> bool {
         let link = &mut self.links[self.ready[position]];
         link.listed = link.has_packet();
@@ -46,13 +46,13 @@ impl Protocol {
         !link.listed
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn poll_transmit(&mut self, link: LinkId) -> Option<Transmit<'_>> {
         self.links[link].poll_transmit()
     }
 
     /// The provider has taken the packet that `poll_transmit` gave.
-    #[inline]
+    #[inline(always)]
     pub fn handle_sent(&mut self, link: LinkId) {
         let link = &mut self.links[link];
         link.handle_sent();
@@ -63,7 +63,7 @@ impl Protocol {
     }
 
     /// Takes any bytes at all.
-    #[inline]
+    #[inline(always)]
     pub fn handle_packet(&mut self, host: &mut impl Host, packet: &[u8]) {
         let Some(id) = self.route_packet(host, packet) else {
             return self.count_dropped();
@@ -78,7 +78,7 @@ impl Protocol {
     }
 
     /// Returns the link that took the packet.
-    #[inline]
+    #[inline(always)]
     fn route_packet(&mut self, host: &mut impl Host, packet: &[u8]) -> Option<LinkId> {
         let (header, body) = Header::ref_from_prefix(packet).ok()?;
         if header.version != WIRE_VERSION {
@@ -118,7 +118,7 @@ impl Protocol {
         Some(id)
     }
 
-    #[inline]
+    #[inline(always)]
     fn handle_stream(&mut self, host: &mut impl Host, id: LinkId, bytes: &[u8]) {
         let link = &mut self.links[id];
         link.liveness.handle_packet();
@@ -129,7 +129,7 @@ impl Protocol {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn handle_frame(
         &mut self,
         host: &mut impl Host,

@@ -58,20 +58,20 @@ impl Outbox {
     }
 
     /// Makes a send complete when the provider has all that was pushed so far.
-    #[inline]
+    #[inline(always)]
     pub fn complete_when_taken(&mut self, send: RequestId) {
         self.sends.push_back((self.taken + self.len() as u64, send));
     }
 
     /// A packet of `header` and the next `len` bytes.
-    #[inline]
+    #[inline(always)]
     pub fn packet(&mut self, header: Header, len: usize) -> &[u8] {
         let packet = &mut self.bytes[self.start - HEADER_LEN..self.start + len];
         packet[..HEADER_LEN].copy_from_slice(header.as_bytes());
         packet
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn consume(&mut self, len: usize) {
         self.start += len;
         self.taken += len as u64;
@@ -88,7 +88,7 @@ impl Outbox {
     }
 
     /// The next send whose bytes are all gone.
-    #[inline]
+    #[inline(always)]
     pub fn poll_taken(&mut self) -> Option<RequestId> {
         let &(end, send) = self.sends.front()?;
         (end <= self.taken).then(|| self.sends.pop_front())?;

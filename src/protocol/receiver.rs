@@ -15,7 +15,7 @@ use super::ledger::{Context, Host, Owner, RequestId, Slot, SlotId, Span, token_o
 use super::limits::{MAX_OPEN, MAX_RAILS, credits_for};
 use super::link::LinkId;
 use super::reason::{self, Side};
-use super::table::Id;
+use super::table::{Id, take};
 use super::wire::{Token, WriteData};
 use crate::error::{Error, ErrorKind, Result};
 use crate::stats::ChannelStats;
@@ -119,7 +119,7 @@ impl Receiver {
         !self.early.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn recv(
         &mut self,
         cx: &mut Context<'_, impl Host>,
@@ -156,10 +156,10 @@ impl Receiver {
         Ok(request)
     }
 
-    #[inline]
+    #[inline(always)]
     fn post(&mut self, cx: &mut Context<'_, impl Host>, slot: SlotId, tag: u32) {
         let position = self.early.iter().position(|early| early.tag == tag);
-        let early = position.and_then(|position| self.early.remove(position));
+        let early = position.and_then(|position| take(&mut self.early, position));
         let reserved = early.is_some();
         if let Some(Early { payload, since, .. }) = early
             && let Some(payload) = payload
@@ -193,6 +193,7 @@ impl Receiver {
         cx.link.outbox.push(Frame::Sender(self.sender, frame));
     }
 
+    #[inline(never)]
     fn advertise(&mut self, cx: &mut Context<'_, impl Host>, position: usize) {
         let posted = &mut self.posted[position];
         let Some(slot) = posted.slot.filter(|_| !posted.advertised) else {
@@ -213,7 +214,7 @@ impl Receiver {
     }
 
     /// Copies an eager message into its buffer, and gives its credit back.
-    #[inline]
+    #[inline(always)]
     fn deliver(&mut self, cx: &mut Context<'_, impl Host>, id: SlotId, payload: &[u8]) {
         let slot = &mut cx.ledger.slots[id];
         let (span, request) = (slot.span, slot.request);
@@ -243,7 +244,7 @@ impl Receiver {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn handle_frame(
         &mut self,
         cx: &mut Context<'_, impl Host>,
@@ -273,14 +274,14 @@ impl Receiver {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn find(&self, claim: Claim) -> Option<usize> {
         let (tag, from) = (claim.tag.get(), claim.from.get());
         let fits = |posted: &Posted| posted.tag == tag && posted.number >= from && !posted.reserved;
         self.posted.iter().position(fits)
     }
 
-    #[inline]
+    #[inline(always)]
     fn handle_eager(
         &mut self,
         cx: &mut Context<'_, impl Host>,
@@ -294,7 +295,10 @@ impl Receiver {
             ));
         }
         self.stats.count_eager(payload.len());
-        match self.find(claim).and_then(|found| self.posted.remove(found)) {
+        match self
+            .find(claim)
+            .and_then(|found| take(&mut self.posted, found))
+        {
             Some(posted) => {
                 let slot = posted.slot.ok_or(Violation("two messages for a buffer"))?;
                 self.deliver(cx, slot, payload);
@@ -309,6 +313,7 @@ impl Receiver {
         Ok(())
     }
 
+    #[inline(never)]
     fn handle_reserve(
         &mut self,
         cx: &mut Context<'_, impl Host>,
@@ -333,6 +338,7 @@ impl Receiver {
         });
     }
 
+    #[inline(never)]
     fn handle_done(
         &mut self,
         cx: &mut Context<'_, impl Host>,
@@ -400,6 +406,7 @@ impl Receiver {
         Ok(())
     }
 
+    #[inline(never)]
     fn finish_if_drained(&mut self, cx: &mut Context<'_, impl Host>) {
         if let Phase::Draining(finish) = self.phase
             && self.writes_arrived >= finish.writes.get()
@@ -429,6 +436,7 @@ impl Receiver {
         });
     }
 
+    #[inline(never)]
     fn revoke(&mut self, cx: &mut Context<'_, impl Host>, reason: Reason, error: &Error) {
         self.fail(cx, error, false);
         for early in std::mem::take(&mut self.early) {

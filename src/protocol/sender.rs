@@ -17,7 +17,7 @@ use super::ledger::{Context, Host, Owner, RequestId, Span, WriteEnd, WriteOrder}
 use super::limits::{MAX_CREDITS, MAX_OPEN, MAX_RAILS};
 use super::link::LinkId;
 use super::reason::{self, Side};
-use super::table::Id;
+use super::table::{Id, take};
 use super::wire::Token;
 use crate::error::{Error, ErrorKind, Result};
 use crate::stats::ChannelStats;
@@ -169,7 +169,7 @@ impl Sender {
         self.waiting.iter().any(|send| send.source.memory == memory)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn send(
         &mut self,
         cx: &mut Context<'_, impl Host>,
@@ -213,14 +213,14 @@ impl Sender {
         Ok(request)
     }
 
-    #[inline]
+    #[inline(always)]
     fn may_go_eagerly(&self, host: &impl Host, source: Span) -> bool {
         self.limit > 0 && source.len <= self.limit && host.read(source).is_some()
     }
 
     /// Whether a send of `len` bytes needs a credit or an advertisement that may have arrived
     /// and not been polled. Of a burst, only the first looks for an advertisement.
-    #[inline]
+    #[inline(always)]
     pub fn awaits_news_for(&self, len: usize) -> bool {
         match self.limit > 0 && len <= self.limit {
             true => !self.has_credit(),
@@ -232,10 +232,10 @@ impl Sender {
         self.stats.eager_messages - self.eager_consumed < self.credits
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_offer(&mut self, tag: u32) -> Option<Offer> {
         let position = self.offers.iter().position(|o| o.advert.tag == tag)?;
-        self.offers.remove(position)
+        take(&mut self.offers, position)
     }
 
     #[inline(always)]
@@ -251,7 +251,7 @@ impl Sender {
     }
 
     /// Keeps the places of the waiting sends that an eager one with `tag` is about to pass.
-    #[inline]
+    #[inline(always)]
     fn reserve_overtaken(&mut self, cx: &mut Context<'_, impl Host>, tag: u32) {
         for send in &mut self.waiting {
             if send.tag == tag && send.reserved_after.is_none() {
@@ -263,7 +263,7 @@ impl Sender {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn send_eagerly(
         &mut self,
         cx: &mut Context<'_, impl Host>,

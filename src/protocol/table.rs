@@ -1,40 +1,37 @@
 //! A slab whose ids carry a generation, so that a stale id never finds a reused entry.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Index, IndexMut};
 
 /// Names an entry of a [`Table`].
 pub(crate) struct Id<T> {
-    index: u32,
-    generation: u32,
+    /// The generation above the index. One word, so that an id travels in one register.
+    bits: u64,
     of: PhantomData<fn() -> T>,
 }
 
 impl<T> Id<T> {
     pub fn index(self) -> u32 {
-        self.index
+        self.bits as u32
     }
 
     pub fn generation(self) -> u32 {
-        self.generation
+        (self.bits >> 32) as u32
     }
 
     pub fn to_bits(self) -> u64 {
-        u64::from(self.generation) << 32 | u64::from(self.index)
+        self.bits
     }
 
     pub fn from_bits(bits: u64) -> Self {
-        Self::new(bits as u32, (bits >> 32) as u32)
+        let of = PhantomData;
+        Self { bits, of }
     }
 
     fn new(index: u32, generation: u32) -> Self {
-        let of = PhantomData;
-        Self {
-            index,
-            generation,
-            of,
-        }
+        Self::from_bits(u64::from(generation) << 32 | u64::from(index))
     }
 }
 
@@ -56,7 +53,7 @@ impl<T> Eq for Id<T> {}
 
 impl<T> fmt::Debug for Id<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.index, self.generation)
+        write!(f, "{}.{}", self.index(), self.generation())
     }
 }
 
@@ -84,12 +81,12 @@ impl<T> Table<T> {
         self.entries.len() - self.free.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, value: T) -> Id<T> {
         self.insert_with(|_| value)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insert_with(&mut self, make: impl FnOnce(Id<T>) -> T) -> Id<T> {
         let index = self.free.pop().unwrap_or_else(|| self.grow());
         let entry = &mut self.entries[index as usize];
@@ -109,45 +106,45 @@ impl<T> Table<T> {
         (self.entries.len() - 1) as u32
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, id: Id<T>) -> Option<&T> {
-        let entry = self.entries.get(id.index as usize)?;
-        (entry.generation == id.generation).then_some(entry.value.as_ref()?)
+        let entry = self.entries.get(id.index() as usize)?;
+        (entry.generation == id.generation()).then_some(entry.value.as_ref()?)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get_mut(&mut self, id: Id<T>) -> Option<&mut T> {
-        let entry = self.entries.get_mut(id.index as usize)?;
-        (entry.generation == id.generation).then_some(entry.value.as_mut()?)
+        let entry = self.entries.get_mut(id.index() as usize)?;
+        (entry.generation == id.generation()).then_some(entry.value.as_mut()?)
     }
 
     /// The id of whatever lives at `index` now.
-    #[inline]
+    #[inline(always)]
     pub fn id_at(&self, index: u32) -> Option<Id<T>> {
         let entry = self.entries.get(index as usize)?;
         (entry.value.is_some()).then_some(Id::new(index, entry.generation))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, id: Id<T>) -> Option<T> {
-        let entry = self.entries.get_mut(id.index as usize)?;
-        if entry.generation != id.generation {
+        let entry = self.entries.get_mut(id.index() as usize)?;
+        if entry.generation != id.generation() {
             return None;
         }
         let value = entry.value.take()?;
         entry.generation = entry.generation.wrapping_add(1);
-        self.free.push(id.index);
+        self.free.push(id.index());
         Some(value)
     }
 
     /// Like [`Table::remove`] for a live id, without moving the value out.
-    #[inline]
+    #[inline(always)]
     pub fn discard(&mut self, id: Id<T>) {
-        let entry = &mut self.entries[id.index as usize];
-        assert!(entry.generation == id.generation, "{id:?} is not live");
+        let entry = &mut self.entries[id.index() as usize];
+        assert!(entry.generation == id.generation(), "{id:?} is not live");
         entry.value = None;
         entry.generation = entry.generation.wrapping_add(1);
-        self.free.push(id.index);
+        self.free.push(id.index());
     }
 
     /// One more than the highest index ever used: the bound for a walk with [`Table::id_at`].
@@ -173,16 +170,25 @@ impl<T> Table<T> {
 impl<T> Index<Id<T>> for Table<T> {
     type Output = T;
 
-    #[inline]
+    #[inline(always)]
     fn index(&self, id: Id<T>) -> &T {
         self.get(id).expect("the id's holder keeps its entry alive")
     }
 }
 
 impl<T> IndexMut<Id<T>> for Table<T> {
-    #[inline]
+    #[inline(always)]
     fn index_mut(&mut self, id: Id<T>) -> &mut T {
         (self.get_mut(id)).expect("the id's holder keeps its entry alive")
+    }
+}
+
+/// Removes an element of a queue, which is nearly always its first.
+#[inline(always)]
+pub(super) fn take<T>(queue: &mut VecDeque<T>, position: usize) -> Option<T> {
+    match position {
+        0 => queue.pop_front(),
+        _ => queue.remove(position),
     }
 }
 

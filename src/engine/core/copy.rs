@@ -44,7 +44,7 @@ fn in_order(address: usize, len: usize, mut store: impl FnMut(usize, usize), bar
 
 /// # Safety
 /// `target` must be writable for `source.len()` bytes that do not overlap `source`.
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn copy_in_order(source: &[u8], target: *mut u8) {
     let store = |at: usize, len: usize| {
         // SAFETY: `in_order` stays within the length, and aligns each store to its own size.

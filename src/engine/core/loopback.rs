@@ -51,7 +51,7 @@ pub(super) struct Loopback {
 }
 
 impl Loopback {
-    #[inline]
+    #[inline(always)]
     pub fn is_busy(&self) -> bool {
         !self.unposted.is_empty()
     }

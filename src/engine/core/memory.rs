@@ -108,13 +108,13 @@ impl Registry {
     }
 
     /// The memory of a span that is not empty, and is held or was just checked.
-    #[inline]
+    #[inline(always)]
     pub fn of(&self, span: Span) -> &Memory {
         &self.memories[Id::from_bits(span.memory)]
     }
 
     /// The bytes of a send's span, unless they are device memory.
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, span: Span) -> Option<&[u8]> {
         if span.len == 0 {
             return Some(&[]);
@@ -127,7 +127,7 @@ impl Registry {
     }
 
     /// Every address that the protocol sees has passed through here.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, range: Range, wanted: Access) -> Result<Span> {
         let Range { address, len, .. } = range;
         if len == 0 {
@@ -155,14 +155,14 @@ impl Registry {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn hold(&mut self, span: Span) {
         if span.len > 0 {
             self.memories[Id::from_bits(span.memory)].uses += 1;
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, rails: &mut [impl Fabric], span: Span) {
         if span.len > 0 {
             let id = Id::from_bits(span.memory);

@@ -110,9 +110,7 @@ impl<F: Fabric> Core<F> {
 
     /// Whether something of ours is on its way, so that polling soon would help.
     pub fn is_transmitting(&self) -> bool {
-        self.writes.len() > 0
-            || self.protocol.ready_link(0).is_some()
-            || self.resources.loopback.is_busy()
+        self.writes.len() > 0 || self.is_ready()
     }
 
     pub fn close_listener(&mut self, id: ListenerId) {
@@ -136,7 +134,7 @@ impl<F: Fabric> Core<F> {
         self.transmit();
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, id: SenderId, source: Range, tag: u32) -> Result<RequestId> {
         let source = self.resources.memory.check(source, Access::Send)?;
         if self.protocol.sender(id).awaits_news_for(source.len) {
@@ -147,7 +145,7 @@ impl<F: Fabric> Core<F> {
         self.start(started, source.len > writes::LONGEST_GATHERED)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn recv(
         &mut self,
         id: ReceiverId,
@@ -168,7 +166,7 @@ impl<F: Fabric> Core<F> {
         self.start(started, false)
     }
 
-    #[inline]
+    #[inline(always)]
     fn start(&mut self, started: Result<Started>, large: bool) -> Result<RequestId> {
         match started {
             Ok(Started { request, urgent }) => {
@@ -186,18 +184,17 @@ impl<F: Fabric> Core<F> {
     }
 
     /// Makes what progress can be made without waiting. Returns the number of completions.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> usize {
         self.transmit();
         let count = self.read_completions();
-        if count > 0 {
-            self.post_writes();
-            self.post_packets(true);
+        if count > 0 && self.is_ready() {
+            self.post_ready(true);
         }
         count
     }
 
-    #[inline]
+    #[inline(always)]
     fn read_completions(&mut self) -> usize {
         if self.resources.is_closed() {
             return 0;
@@ -221,19 +218,39 @@ impl<F: Fabric> Core<F> {
         self.completions = completions;
     }
 
-    /// Gives the provider everything that is ready.
+    /// Gives the provider everything that is ready, and tells whether anything was.
     #[inline(always)]
-    pub fn transmit(&mut self) {
-        if !self.resources.is_closed() {
+    pub fn transmit(&mut self) -> bool {
+        let ready = self.is_ready();
+        if ready {
+            self.post_ready(false);
+        }
+        ready
+    }
+
+    #[inline(always)]
+    fn is_ready(&self) -> bool {
+        self.protocol.ready_link(0).is_some()
+            | self.protocol.has_orders()
+            | !self.writing.is_empty()
+            | self.resources.loopback.is_busy()
+    }
+
+    #[inline(never)]
+    fn post_ready(&mut self, only_urgent: bool) {
+        if self.resources.is_closed() {
+            return;
+        }
+        if self.protocol.has_orders() || !self.writing.is_empty() {
             self.post_writes();
-            self.post_packets(false);
-            if self.resources.loopback.is_busy() {
-                self.post_loopback();
-            }
+        }
+        self.post_packets(only_urgent);
+        if self.resources.loopback.is_busy() {
+            self.post_loopback();
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn handle_completion(&mut self, completion: Completion) {
         let (context, outcome) = match completion {
             Completion::Done { context, len } => (context, Ok(len)),

@@ -46,7 +46,7 @@ unsafe impl Send for Operations {}
 
 impl Operations {
     /// Calls `post` with a context, which stays in use if the provider took the operation.
-    #[inline]
+    #[inline(always)]
     pub fn post(
         &mut self,
         purpose: Purpose,
@@ -82,7 +82,7 @@ impl Operations {
     ///
     /// # Safety
     /// `context` must come from this pool.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn end(&mut self, context: NonNull<Context>) -> Option<Purpose> {
         let record = context.cast::<Record>();
         // SAFETY: it is a record of this pool, which lives until the pool is dropped.

@@ -52,7 +52,7 @@ impl PacketPool {
         self.chunks.len() * PACKETS_PER_CHUNK * (self.size - CONTROL_PACKET_SIZE)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, rails: &mut [impl Fabric]) -> Result<Packet> {
         loop {
             match self.free.pop() {
@@ -63,7 +63,7 @@ impl PacketPool {
     }
 
     /// Takes a buffer and copies `bytes` to its start.
-    #[inline]
+    #[inline(always)]
     pub fn take_filled(&mut self, rails: &mut [impl Fabric], bytes: &[u8]) -> Result<Packet> {
         assert!(
             bytes.len() <= self.size,
@@ -98,12 +98,12 @@ impl PacketPool {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn give_back(&mut self, packet: Packet) {
         self.free.push(packet);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn local(&self, packet: Packet, len: usize, rail: usize) -> Local {
         Local {
             address: packet.address,
@@ -136,7 +136,7 @@ impl<F: Fabric> Core<F> {
         self.try_post_receives()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn post_receives(&mut self) {
         if !self.unposted.is_empty()
             && let Err(error) = self.try_post_receives()
@@ -167,7 +167,7 @@ impl<F: Fabric> Core<F> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn handle_received(&mut self, rail: usize, packet: Packet, outcome: Result<usize>) {
         match outcome {
             Ok(len) if len <= self.resources.packets.size => {
@@ -182,15 +182,8 @@ impl<F: Fabric> Core<F> {
         self.unposted.push((rail, packet));
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn post_packets(&mut self, only_urgent: bool) {
-        if self.protocol.ready_link(0).is_some() {
-            self.post_ready_packets(only_urgent);
-        }
-    }
-
-    #[inline(never)]
-    fn post_ready_packets(&mut self, only_urgent: bool) {
         let mut position = 0;
         while let Some(link) = self.protocol.ready_link(position) {
             if (!only_urgent || self.protocol.links()[link].is_urgent())
@@ -204,7 +197,7 @@ impl<F: Fabric> Core<F> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn post_packets_of(&mut self, link: LinkId) -> Result<()> {
         if !self.reach(link)? {
             return Ok(());
@@ -249,7 +242,7 @@ impl<F: Fabric> Core<F> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn handle_sent(&mut self, link: LinkId, packet: Packet, failure: Option<Error>) {
         self.resources.packets.give_back(packet);
         if self.protocol.links().get(link).is_some() {

@@ -45,7 +45,7 @@ pub(super) struct Peer {
 
 impl Peer {
     /// Records how an attempt went, and returns whether the provider took it.
-    #[inline]
+    #[inline(always)]
     pub fn note(&mut self, posted: Result<Posted>) -> Result<bool> {
         if let Ok(Posted::Yes) = posted {
             (self.refusals, self.refusing_ticks) = (0, 0);
@@ -59,7 +59,7 @@ impl Peer {
 
 impl<F: Fabric> Core<F> {
     /// Makes sure that the link's peer is in the address vectors. False while it backs off.
-    #[inline]
+    #[inline(always)]
     pub(super) fn reach(&mut self, link: LinkId) -> Result<bool> {
         let addresses = self.protocol.links()[link].addresses();
         let peer = peer_of(&mut self.peers, link);
@@ -186,7 +186,7 @@ impl<F: Fabric> Core<F> {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn peer_of(peers: &mut Vec<Peer>, link: LinkId) -> &mut Peer {
     let index = link.index() as usize;
     if peers.len() <= index {

@@ -47,22 +47,22 @@ impl<F: Fabric> Resources<F> {
 }
 
 impl<F: Fabric> Host for Resources<F> {
-    #[inline]
+    #[inline(always)]
     fn hold(&mut self, span: Span) {
         self.memory.hold(span);
     }
 
-    #[inline]
+    #[inline(always)]
     fn release(&mut self, span: Span) {
         self.memory.release(&mut self.rails, span);
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(&self, span: Span) -> Option<&[u8]> {
         self.memory.read(span)
     }
 
-    #[inline]
+    #[inline(always)]
     fn place(&mut self, slot: SlotId, span: Span, bytes: &[u8]) -> bool {
         assert!(bytes.len() <= span.len, "the receiver checks the length");
         if bytes.is_empty() {
@@ -78,7 +78,7 @@ impl<F: Fabric> Host for Resources<F> {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     fn target(&self, span: Span, rail: usize) -> Target {
         let (mut address, mut key) = (0, 0);
         if span.len > 0 {

@@ -73,15 +73,8 @@ impl Write {
 }
 
 impl<F: Fabric> Core<F> {
-    #[inline]
-    pub(super) fn post_writes(&mut self) {
-        if self.protocol.has_orders() || !self.writing.is_empty() {
-            self.post_ready_writes();
-        }
-    }
-
     #[inline(never)]
-    fn post_ready_writes(&mut self) {
+    pub(super) fn post_writes(&mut self) {
         while let Some(order) = self.protocol.poll_order() {
             self.queue_write(order);
         }
