@@ -218,7 +218,8 @@ pub(crate) trait Fabric: Send {
     fn remove(&mut self, peer: PeerAddress);
 
     /// Whether the peer's endpoint is certain to be closed, so that it will not touch our
-    /// memory again. It never blocks, and may need several calls to find out.
+    /// memory again, and what was posted to it touches none either, completed or not.
+    /// It never blocks, and may need several calls to find out.
     fn is_gone(&mut self, suspect: Suspect) -> bool;
 
     /// Registers a range that is not empty.

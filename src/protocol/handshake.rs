@@ -119,9 +119,17 @@ impl Protocol {
             Some(link) if matches!(link.state, State::Opening) => {
                 (reply_to == 0 || reply_to == link.nonce).then_some(link.id)?
             }
+            // A repeat. If it asks for an answer, ours may have been lost.
+            Some(link) if hello.nonce == link.peer_nonce => {
+                let id = link.id;
+                if reply_to == 0 {
+                    self.links[id].queue_hello(&self.local, hello.nonce.get());
+                }
+                return Some(id);
+            }
             _ if reply_to != 0 || self.closed.is_some() => return None,
             // Nonces count up, so this is a late hello of an attempt that was given up.
-            Some(link) if hello.nonce.get() <= link.peer_nonce => return None,
+            Some(link) if hello.nonce.get() < link.peer_nonce => return None,
             _ => {
                 if let Some(old) = known {
                     let (id, error) = (old.id, old.lost("it gave us up, and has connected anew"));

@@ -225,7 +225,7 @@ impl Link {
     }
 
     /// Returns the error if the time has come to give the link up.
-    pub(super) fn handle_tick(&mut self, elapsed: Duration) -> Option<Error> {
+    pub(super) fn handle_tick(&mut self, local: &Local, elapsed: Duration) -> Option<Error> {
         let advice = "check that process and the network, or raise FABWIRE_PEER_TIMEOUT";
         let verdict = self.liveness.handle_tick(elapsed, self.window.has_gap());
         match (verdict, &mut self.state) {
@@ -242,6 +242,9 @@ impl Link {
             (Verdict::Overdue(time), _) => {
                 return Some(self.lost(format!("its data is {time:?} overdue; {advice}")));
             }
+            // tcp takes a packet for a connection that has just died, and loses it. The repeat
+            // then gets through, or is refused, which shows that the peer is gone.
+            (Verdict::SendHeartbeat, State::Opening) => self.queue_hello(local, 0),
             (Verdict::SendHeartbeat, State::Open | State::Leaving) if self.outbox.len() == 0 => {
                 (self.outbox).push(Frame::Heartbeat(self.writes_completed.into()));
             }

@@ -251,7 +251,7 @@ impl Protocol {
 
     /// Tells a link how much time has passed since its last tick.
     pub fn handle_tick(&mut self, host: &mut impl Host, id: LinkId, elapsed: Duration) {
-        if let Some(error) = self.links[id].handle_tick(elapsed) {
+        if let Some(error) = self.links[id].handle_tick(&self.local, elapsed) {
             self.fail_link(host, id, &error);
         }
         self.links[id].enlist(&mut self.ready);

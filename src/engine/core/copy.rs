@@ -6,26 +6,25 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-/// The unit of stores. A processor makes an aligned one visible in whole 8-byte words.
-#[cfg(target_arch = "x86_64")]
-type Unit = std::arch::x86_64::__m128i;
-#[cfg(not(target_arch = "x86_64"))]
-type Unit = u64;
-
 const LINE: usize = 128;
 
 /// Calls `store` with the offset and length of each store that fills `len` bytes at `address`,
 /// in ascending order, and `barrier` before each store that holds a line's flag.
 #[inline(always)]
-fn in_order(address: usize, len: usize, mut store: impl FnMut(usize, usize), barrier: impl Fn()) {
-    const UNIT: usize = size_of::<Unit>();
+fn in_order<Unit>(
+    address: usize,
+    len: usize,
+    mut store: impl FnMut(usize, usize),
+    barrier: impl Fn(),
+) {
+    let unit = size_of::<Unit>();
     let mut at = 0;
     while at < len {
         let (position, left) = (address + at, len - at);
         if position.is_multiple_of(LINE) && left >= LINE {
-            (0..LINE / UNIT - 1).for_each(|unit| store(at + unit * UNIT, UNIT));
+            (0..LINE / unit - 1).for_each(|index| store(at + index * unit, unit));
             barrier();
-            store(at + LINE - UNIT, UNIT);
+            store(at + LINE - unit, unit);
             at += LINE;
             continue;
         }
@@ -46,6 +45,31 @@ fn in_order(address: usize, len: usize, mut store: impl FnMut(usize, usize), bar
 /// `target` must be writable for `source.len()` bytes that do not overlap `source`.
 #[inline(always)]
 pub(super) unsafe fn copy_in_order(source: &[u8], target: *mut u8) {
+    #[cfg(target_arch = "x86_64")]
+    if source.len() >= LINE && is_x86_feature_detected!("avx") {
+        // SAFETY: the caller's promise, and the processor has the feature.
+        return unsafe { copy_with_avx(source, target) };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { copy_in_units::<u64>(source, target) }
+}
+
+/// An aligned vector store becomes visible in whole 8-byte words, and after earlier stores.
+///
+/// # Safety
+/// As for [`copy_in_order`], on a processor with AVX.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+unsafe fn copy_with_avx(source: &[u8], target: *mut u8) {
+    // SAFETY: the caller's promise.
+    unsafe { copy_in_units::<std::arch::x86_64::__m256i>(source, target) }
+}
+
+/// # Safety
+/// As for [`copy_in_order`]. Any bytes are a `Unit`, whose size is a multiple of 8 and divides
+/// a line.
+#[inline(always)]
+unsafe fn copy_in_units<Unit>(source: &[u8], target: *mut u8) {
     let store = |at: usize, len: usize| {
         // SAFETY: `in_order` stays within the length, and aligns each store to its own size.
         unsafe {
@@ -57,7 +81,7 @@ pub(super) unsafe fn copy_in_order(source: &[u8], target: *mut u8) {
             }
         }
     };
-    in_order(target.addr(), source.len(), store, || {
+    in_order::<Unit>(target.addr(), source.len(), store, || {
         fence(Ordering::Release)
     });
 }
@@ -90,7 +114,7 @@ mod tests {
                 next += len;
                 assert_eq!(fenced.take(), (address + next).is_multiple_of(LINE));
             };
-            in_order(address, 1000, store, || fenced.set(true));
+            in_order::<[u64; 4]>(address, 1000, store, || fenced.set(true));
             assert_eq!(next, 1000);
         }
     }
