@@ -183,6 +183,8 @@ struct Series<'a> {
     case: &'a Case,
     /// For the next round.
     iterations: u64,
+    /// How many would have filled each run so far, in rising order.
+    fitting: Vec<u64>,
     rounds: Vec<Round>,
 }
 
@@ -200,6 +202,7 @@ impl<'a> Series<'a> {
             entry,
             case,
             iterations: fewest_iterations(&case.workload),
+            fitting: Vec::new(),
             rounds: Vec::new(),
         };
         series.run(method, session, true)?;
@@ -238,8 +241,11 @@ impl<'a> Series<'a> {
             .with_context(|| format!("`{}` failed in {}", self.entry.name, self.case.label))?;
         if method.iterations.is_none() {
             let scale = method.duration.div_duration_f64(outcomes[0].elapsed);
-            let fitting = (iterations as f64 * scale) as u64;
-            let enough = fitting.clamp(fewest_iterations(workload), 1 << 40);
+            self.fitting.push((iterations as f64 * scale) as u64);
+            self.fitting.sort_unstable();
+            // The middle one, so that a disturbed run does not cut the next one short.
+            let typical = self.fitting[self.fitting.len() / 2];
+            let enough = typical.clamp(fewest_iterations(workload), 1 << 40);
             self.iterations = enough.next_multiple_of(workload.cycle());
         }
         Ok(Round::new(workload, iterations, &outcomes))

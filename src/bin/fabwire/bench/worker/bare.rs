@@ -51,6 +51,9 @@ impl<'a> BareLink<'a> {
 }
 
 impl Link for BareLink<'_> {
+    // The endpoint asks for no ordering, and efa then gives none.
+    const KEEPS_ORDER: bool = false;
+
     fn description(&self) -> String {
         format!("fi_send and fi_recv on {}", self.device.name())
     }

@@ -11,7 +11,7 @@ const CACHE_LINE: usize = 64;
 
 /// Messages start at this many places in the source, in turn. So a message differs from its
 /// neighbours, and from the one before it in its slot, though nothing is written per message.
-const STARTS: u64 = 61;
+pub const STARTS: u64 = 61;
 
 /// Fixed random bytes to send, followed by [`WINDOW`] slots to receive into.
 pub struct Memory {

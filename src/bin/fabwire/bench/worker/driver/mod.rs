@@ -6,15 +6,18 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use hdrhistogram::Histogram;
 
-use super::memory::Memory;
+use super::memory::{Memory, STARTS};
 use super::{Counters, Job, Outcome, Side};
 use crate::bench::workload::{Metric, Shape, Step, WINDOW, Workload, receive_capacity};
 
-/// An ordered channel in each direction, over ranges of the worker's [`Memory`].
+/// A channel in each direction, over ranges of the worker's [`Memory`].
 ///
 /// No call blocks. Each direction has [`WINDOW`] slots of one open request each, and requests
 /// are tested in the order of their posts.
 pub trait Link {
+    /// Whether messages that are in flight together arrive in the order of their sends.
+    const KEEPS_ORDER: bool = true;
+
     /// What the link is, for the head of the report.
     fn description(&self) -> String;
 
@@ -117,6 +120,8 @@ pub struct Driver<'a, L> {
     next_serial: u64,
     /// The size of the receives of this job.
     capacity: usize,
+    /// The lengths that occur in this job.
+    lengths: Vec<usize>,
     /// Whether payloads are checked as they arrive, which is too slow to be timed.
     checks_each: bool,
     /// The message that each slot holds, until it is checked or the slot is posted again.
@@ -135,6 +140,7 @@ impl<'a, L: Link> Driver<'a, L> {
             spin: Spin::new(shares_cpu),
             next_serial: 0,
             capacity: 0,
+            lengths: Vec::new(),
             checks_each: false,
             unchecked: [None; WINDOW],
             samples: Histogram::new_with_max(hour, 3)?,
@@ -144,6 +150,7 @@ impl<'a, L: Link> Driver<'a, L> {
     pub fn run(&mut self, job: &Job) -> Result<Outcome> {
         let (workload, steps) = (&job.workload, job.workload.steps());
         self.capacity = receive_capacity(workload.largest());
+        self.lengths = workload.mix.iter().map(|(step, _)| step.len).collect();
         self.checks_each = job.checks_each;
         // The warm-up ends with a message from the responder, which brings the ends into step.
         self.pass(workload, &steps, job.warm_up)?;
@@ -317,8 +324,12 @@ impl<'a, L: Link> Driver<'a, L> {
             return Ok(false);
         };
         let sent = message.step.len;
-        ensure!(len == sent, "a message of {sent} bytes arrived as {len}");
-        self.unchecked[slot] = Some(message);
+        ensure!(
+            len == sent || !L::KEEPS_ORDER && self.lengths.contains(&len),
+            "a message of {sent} bytes arrived as {len}"
+        );
+        let step = Step::on_time(len);
+        self.unchecked[slot] = Some(Message { step, ..message });
         if self.checks_each {
             self.check(slot)?;
         }
@@ -330,10 +341,16 @@ impl<'a, L: Link> Driver<'a, L> {
         let Some(message) = self.unchecked[slot].take() else {
             return Ok(());
         };
-        let payload = self.memory.payload(message.serial, message.step.len);
-        let slot = self.memory.slot(slot, self.capacity);
-        // SAFETY: posting a receive on the slot would have cleared its entry.
-        unsafe { self.memory.check(slot, payload) }
+        let check = |serial| {
+            let payload = self.memory.payload(serial, message.step.len);
+            let slot = self.memory.slot(slot, self.capacity);
+            // SAFETY: posting a receive on the slot would have cleared its entry.
+            unsafe { self.memory.check(slot, payload) }
+        };
+        match check(message.serial) {
+            Err(_) if !L::KEEPS_ORDER && (0..STARTS).any(|other| check(other).is_ok()) => Ok(()),
+            result => result,
+        }
     }
 
     #[inline]

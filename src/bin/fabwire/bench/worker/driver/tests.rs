@@ -1,8 +1,15 @@
-//! The loops against a link that echoes, and that can be made to lie.
+//! The loops against links that can be made to lie.
 
 use std::collections::VecDeque;
 
 use super::*;
+
+fn deliver(memory: &Memory, from: Range<usize>, to: usize, flips_last_byte: bool) {
+    // SAFETY: no other reference to the mapping lives during a call of a link.
+    let all = unsafe { std::slice::from_raw_parts_mut(memory.base(), memory.len()) };
+    all.copy_within(from.clone(), to);
+    all[to + from.len() - 1] ^= u8::from(flips_last_byte);
+}
 
 /// Answers each message with itself, as the responder of a ping-pong does.
 struct Echo<'a> {
@@ -48,12 +55,14 @@ impl Link for &mut Echo<'_> {
         let (from, to) = (self.sent.pop_front(), self.posted.pop_front());
         let (from, to) = (from.unwrap(), to.unwrap());
         let has = |fault| self.fault == Some((self.delivered, fault));
-        // SAFETY: no other reference to the mapping lives during a call of the link.
-        let all = unsafe { std::slice::from_raw_parts_mut(self.memory.base(), self.memory.len()) };
         if !has(Fault::WritesNothing) {
-            all.copy_within(from.clone(), to.start);
+            deliver(
+                self.memory,
+                from.clone(),
+                to.start,
+                has(Fault::FlipsLastByte),
+            );
         }
-        all[to.start + from.len() - 1] ^= u8::from(has(Fault::FlipsLastByte));
         let len = from.len() - usize::from(has(Fault::ReportsShort));
         self.delivered += 1;
         Ok(Some(len))
@@ -103,5 +112,69 @@ fn a_wrong_byte_a_stale_buffer_and_a_wrong_length_are_caught() {
             let error = result.unwrap_err().to_string();
             assert!(error.contains(complaint), "{error}");
         }
+    }
+}
+
+/// The sending end of a stream, whose messages arrive with each two neighbours swapped.
+struct Swapping<'a, const KEEPS_ORDER: bool> {
+    memory: &'a Memory,
+    steps: Vec<Step>,
+    posted: VecDeque<Range<usize>>,
+    arrived: usize,
+}
+
+impl<const KEEPS_ORDER: bool> Link for Swapping<'_, KEEPS_ORDER> {
+    const KEEPS_ORDER: bool = KEEPS_ORDER;
+
+    fn description(&self) -> String {
+        "swapping".to_owned()
+    }
+
+    fn post_send(&mut self, _: usize, _: Range<usize>) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn post_receive(&mut self, _: usize, buffer: Range<usize>) -> Result<bool> {
+        self.posted.push_back(buffer);
+        assert!(self.posted.len() <= WINDOW);
+        Ok(true)
+    }
+
+    fn test_send(&mut self, _: usize) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn test_receive(&mut self, _: usize) -> Result<Option<usize>> {
+        let serial = self.arrived ^ 1;
+        self.arrived += 1;
+        let len = self.steps[serial].len;
+        let from = self.memory.payload(serial as u64, len);
+        let to = self.posted.pop_front().unwrap();
+        deliver(self.memory, from, to.start, false);
+        Ok(Some(len))
+    }
+}
+
+#[test]
+fn only_a_link_that_promises_no_order_may_reorder_a_stream() {
+    fn receive<const KEEPS_ORDER: bool>(workload: Workload) -> Result<Outcome> {
+        let memory = Memory::new(workload.largest())?;
+        let link = Swapping::<KEEPS_ORDER> {
+            memory: &memory,
+            steps: workload.steps().repeat(16),
+            posted: VecDeque::new(),
+            arrived: 0,
+        };
+        let job = Job {
+            workload,
+            warm_up: 0,
+            iterations: 16,
+            checks_each: true,
+        };
+        Driver::new(link, &memory, Side::Responder, false)?.run(&job)
+    }
+    for workload in [Workload::stream(100), Workload::mixed(Shape::Stream, 100)] {
+        assert!(receive::<true>(workload.clone()).is_err());
+        receive::<false>(workload).unwrap();
     }
 }
