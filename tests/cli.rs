@@ -168,6 +168,20 @@ fn tune_ends_with_the_line_to_paste() {
 }
 
 #[test]
+fn a_profile_decides_which_limits_are_worth_trying() {
+    let advice = |name: &str| {
+        json(&format!(
+            "tune --rounds 6 --iterations 4 --profile docs/profiles/{name}.json"
+        ))
+    };
+    let small = advice("small-and-late");
+    let tried = each(&small["replay"]["candidates"], "eager_max_size");
+    assert_eq!(tried, [0, 256, 1024, 8192]);
+    let large = advice("large-and-prompt");
+    assert_eq!(large["export"], "export FABWIRE_EAGER_MAX_SIZE=0");
+}
+
+#[test]
 fn bad_input_is_named_once() {
     for (arguments, cause) in [
         ("bench --sizes 8,1.5k", "\"1.5k\" is not allowed"),

@@ -41,6 +41,9 @@ pub fn advise(
 ) -> Result<Advice> {
     let workload = job.workload();
     let limits = distinct_limits(limits, &workload);
+    let is_affected = limits
+        .iter()
+        .any(|&limit| workload.within(limit, workload.cycle()) > 0);
     let contender = |&limit: &usize| Contender::Fabwire(Variant::plain(limit));
     let contenders: Vec<Contender> = limits.iter().map(contender).collect();
     let label = "the replay".to_owned();
@@ -54,8 +57,12 @@ pub fn advise(
         measurement,
     };
     let candidates = limits.iter().zip(measurements).map(candidate).collect();
-    let best = choose(&rates);
+    let best = if is_affected { choose(&rates) } else { 0 };
     let mut reason = match best {
+        0 if !is_affected => {
+            "Every message is longer than the limits tried, so eager would only cost memory."
+                .to_owned()
+        }
         0 => "No limit makes this traffic measurably faster, and eager costs memory.".to_owned(),
         _ => format!(
             "It replays this traffic {} times as fast as eager off. No higher limit gains more.",

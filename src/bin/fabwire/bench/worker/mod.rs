@@ -148,10 +148,13 @@ impl Control {
 pub fn run() -> Result<ExitCode> {
     // Errors go to the rank, which has also warned of anything odd in the environment.
     log::set_max_level(log::LevelFilter::Off);
-    for signal in [libc::SIGINT, libc::SIGTERM] {
-        // SAFETY: the default action needs nothing of ours. It replaces the handler of the PSM
-        // libraries that Debian's libfabric links, which calls `exit` in the middle of a poll.
-        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    // SAFETY: neither action runs code of ours.
+    unsafe {
+        // Debian's libfabric links PSM, whose handlers call `exit` in the middle of a poll.
+        libc::signal(libc::SIGINT, libc::SIG_DFL);
+        libc::signal(libc::SIGTERM, libc::SIG_DFL);
+        // A hang-up ends our rank, and so sends us SIGTERM, on which shm removes its files.
+        libc::signal(libc::SIGHUP, libc::SIG_IGN);
     }
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let misuse = "this command is started by `fabwire bench`";
