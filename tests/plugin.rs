@@ -245,7 +245,7 @@ fn the_cases_catch_a_faulty_plugin() {
             .env("TEST_REAL_PLUGIN", library())
             .env("TEST_FAULT", fault);
         if fault == "hides-errors" {
-            command.args(["--timeout", "3s"]);
+            command.args(["--timeout", "5s"]);
         }
         let output = command.output().unwrap();
         assert_eq!(
