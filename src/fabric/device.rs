@@ -95,6 +95,10 @@ impl Device {
     }
 
     /// Whether each aligned 128 bytes of a write become visible in order, as LL128 needs.
+    #[cfg_attr(
+        not(feature = "nccl"),
+        allow(dead_code, reason = "only the plugin asks")
+    )]
     pub(crate) fn writes_in_order(&self) -> bool {
         let family = self.0.candidate.provider.family;
         matches!(family, Family::Efa | Family::Verbs) && self.trial().writes_in_order

@@ -19,6 +19,10 @@ const PREFERRED: [&str; 4] = ["efa", "cxi", "verbs;ofi_rxm", "tcp"];
 #[derive(Clone, Debug)]
 pub struct PassedOver {
     /// The provider that offers it, if any does.
+    #[cfg_attr(
+        not(feature = "cli"),
+        allow(dead_code, reason = "only `fabwire info` shows it")
+    )]
     pub provider: Option<String>,
     /// The kernel's name for it.
     pub name: String,

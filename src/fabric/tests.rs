@@ -288,6 +288,17 @@ fn a_peer_is_gone_only_once_it_has_closed() {
 }
 
 #[test]
+fn shm_never_lets_an_initiator_into_our_memory() {
+    // Its direct copies need both virtual addresses and the lack of RMA ordering.
+    let device = device("shm");
+    assert!(!device.info().has_memory_mode(sys::FI_MR_VIRT_ADDR));
+    assert_ne!(
+        device.info().transmit().msg_order & sys::FI_ORDER_RMA_WAW,
+        0
+    );
+}
+
+#[test]
 fn shm_leaves_no_file_and_refuses_a_closed_peer() {
     let Pair { mut near, far, to } = Pair::open("shm");
     let address = far.endpoint.address().to_vec();
