@@ -5,6 +5,10 @@
 //! that, `process` holds what all communicators share, a `context` holds one communicator's
 //! engines and objects, and a `comm` is one end of a connection.
 
+#[cfg_attr(
+    not(feature = "cli"),
+    allow(dead_code, reason = "partly for the command")
+)]
 pub mod abi;
 mod calls;
 mod comm;
@@ -16,5 +20,9 @@ mod logger;
 mod nic;
 mod process;
 mod requests;
+#[cfg_attr(
+    not(feature = "cli"),
+    allow(dead_code, reason = "partly for the command")
+)]
 pub mod stats_file;
 pub mod tables;
