@@ -218,14 +218,9 @@ impl Sender {
         self.limit > 0 && source.len <= self.limit && host.read(source).is_some()
     }
 
-    /// Whether a send of `len` bytes needs a credit or an advertisement that may have arrived
-    /// and not been polled. Of a burst, only the first looks for an advertisement.
     #[inline(always)]
-    pub fn awaits_news_for(&self, len: usize) -> bool {
-        match self.limit > 0 && len <= self.limit {
-            true => !self.has_credit(),
-            false => self.wants_adverts && self.offers.is_empty() && self.held_requests == 0,
-        }
+    pub fn lacks_credit_for(&self, len: usize) -> bool {
+        !self.has_credit() && self.limit > 0 && len <= self.limit
     }
 
     fn has_credit(&self) -> bool {

@@ -137,9 +137,9 @@ impl<F: Fabric> Core<F> {
     #[inline(always)]
     pub fn send(&mut self, id: SenderId, source: Range, tag: u32) -> Result<RequestId> {
         let source = self.resources.memory.check(source, Access::Send)?;
-        if self.protocol.sender(id).awaits_news_for(source.len) {
-            // Nothing is transmitted first, so that the data can go ahead of control packets.
-            self.read_completions();
+        // A caller whose sends all complete at once never polls, and so sees no credits.
+        if self.protocol.sender(id).lacks_credit_for(source.len) {
+            self.poll();
         }
         let started = self.protocol.send(&mut self.resources, id, source, tag);
         self.start(started, source.len > writes::LONGEST_GATHERED)
@@ -184,18 +184,9 @@ impl<F: Fabric> Core<F> {
     }
 
     /// Makes what progress can be made without waiting. Returns the number of completions.
-    #[inline(always)]
+    #[inline]
     pub fn poll(&mut self) -> usize {
         self.transmit();
-        let count = self.read_completions();
-        if count > 0 && self.is_ready() {
-            self.post_ready(true);
-        }
-        count
-    }
-
-    #[inline(always)]
-    fn read_completions(&mut self) -> usize {
         if self.resources.is_closed() {
             return 0;
         }
@@ -216,6 +207,9 @@ impl<F: Fabric> Core<F> {
         let mut completions = std::mem::take(&mut self.completions);
         (completions.drain(..)).for_each(|completion| self.handle_completion(completion));
         self.completions = completions;
+        if self.is_ready() {
+            self.post_ready(true);
+        }
     }
 
     /// Gives the provider everything that is ready, and tells whether anything was.
