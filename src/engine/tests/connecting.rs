@@ -6,7 +6,7 @@ use super::cluster::{Cluster, Options, TIMEOUT};
 use super::requests::host;
 use super::{LARGE, LIMIT, assert_error, on_every_provider};
 use crate::error::ErrorKind;
-use crate::fabric::simulated::{Profile, Weather};
+use crate::fabric::simulated::{Fault, Profile, Weather};
 
 #[test]
 fn the_smaller_limit_and_the_fewer_rails_are_in_force() {
@@ -166,5 +166,32 @@ fn ten_thousand_connections_reuse_their_ids() {
         cluster.assert_empty(host);
         let usage = cluster.network.usage(host)[0];
         assert!(usage.peers == 1 && usage.registrations <= 2, "{usage:?}");
+    }
+}
+
+#[test]
+fn a_lost_hello_or_answer_is_made_up_for() {
+    let (one_way, crossing): (&[_], &[_]) = (&[(0, 1)], &[(0, 1), (1, 0)]);
+    let cases: [(_, &[usize]); 7] = [
+        (one_way, &[0]),
+        (one_way, &[1]),
+        (one_way, &[0, 0, 1]),
+        (crossing, &[0]),
+        (crossing, &[1]),
+        (crossing, &[0, 1]),
+        (&[(0, 0)], &[0]),
+    ];
+    for (ways, losers) in cases {
+        println!("connecting {ways:?}, losing the first packets of {losers:?}");
+        let mut cluster = Cluster::new(1, Profile::tcp(), Weather::CALM);
+        (0..2).for_each(|_| _ = cluster.open(Options::limit(LIMIT)));
+        (losers.iter()).for_each(|&host| cluster.network.arm(host, Fault::LostPacket));
+        let senders = Vec::from_iter(ways.iter().map(|&(a, b)| cluster.start_connecting(a, b)));
+        for (&(from, to), sender) in ways.iter().zip(senders) {
+            let channel = cluster.finish_connecting(from, to, sender);
+            cluster.exchange(channel, host(LARGE), host(LARGE));
+        }
+        assert!(cluster.now > Duration::ZERO, "nothing had to be repeated");
+        assert_eq!(cluster.core(0).protocol.links().len(), 1);
     }
 }

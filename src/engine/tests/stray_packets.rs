@@ -1,4 +1,4 @@
-//! Packets that are garbage, forged, late or damaged. Offsets are those of docs/protocol.md.
+//! Packets that are garbage, forged, late or damaged. The offsets are those of the wire header.
 
 use std::ops::Range;
 use std::sync::mpsc::{Receiver, channel};
