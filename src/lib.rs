@@ -44,38 +44,30 @@
 //! the sender writes into it. Warnings go to the [`log`] crate.
 
 pub mod bootstrap;
-
 mod config;
-
 mod engine;
-
 mod error;
-
-mod protocol;
-
 mod fabric;
-
 #[cfg(feature = "nccl")]
 mod nccl;
-
+mod protocol;
 mod stats;
 
 pub use config::Config;
-
 pub use engine::{
     Buffer, Connecting, Engine, Frozen, Listener, Message, Receiver, RecvBuffer, Refused, Region,
     RegionSlice, Request, SendBuffer, Sender,
 };
-
+pub use error::{Error, ErrorKind, Result};
+pub use fabric::{Access, Device, MemoryKind, libfabric_version};
 pub use protocol::Handle;
 #[cfg(fuzzing)]
 pub use protocol::fuzzing::fuzz_packets;
-
-pub use error::{Error, ErrorKind, Result};
-
-pub use fabric::{Access, Device, MemoryKind, libfabric_version};
-
 pub use stats::{ChannelStats, EngineStats};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
 
 /// What the `fabwire` command shares with the library. This is not API: it may change in any
 /// release.
@@ -85,12 +77,9 @@ pub mod internal {
     pub use crate::config::{
         MAX_EAGER_SIZE, Source, Values, config_values, parse_eager_max_size, parse_size, settings,
     };
-
+    pub use crate::fabric::{Bare, PassedOver, passed_over};
     pub use crate::nccl::abi;
     pub use crate::nccl::stats_file::{SizeRange, StatsFile};
     pub use crate::nccl::tables::linked_table;
-
-    pub use crate::fabric::{Bare, PassedOver, passed_over};
-
     pub use crate::stats::SizeClass;
 }

@@ -131,6 +131,7 @@ impl Profile {
     const CLASSES: usize = 65;
 
     /// The largest size that counts under `class`.
+    #[cfg(any(feature = "nccl", test))]
     pub fn upper_bound(class: usize) -> u64 {
         class.checked_sub(1).map_or(0, |exponent| 1 << exponent)
     }

@@ -1,8 +1,7 @@
-//! The sending side of a channel: the choice of path, and the sender's half of matching.
-//!
-//! Advertisements and eager messages cross on the wire. Both sides resolve that by the same
-//! rule, so the k-th send with a tag meets the k-th buffer with that tag: an advertisement
-//! goes to the oldest send with its tag that the receiver had not matched when it was made.
+//! The sending side of a channel: its state, and the choice of path.
+
+mod closing;
+mod matching;
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -10,14 +9,13 @@ use std::time::Duration;
 use arrayvec::ArrayVec;
 
 use super::frame::{
-    Accept, Advert, Claim, Credit, Done, Finish, Frame, Reason, Target, ToReceiver, ToSender,
-    Violation,
+    Accept, Advert, Claim, Credit, Done, Frame, Reason, Target, ToReceiver, ToSender, Violation,
 };
 use super::ledger::{Context, Host, Owner, RequestId, Span, WriteEnd, WriteOrder};
 use super::limits::{MAX_CREDITS, MAX_OPEN, MAX_RAILS};
 use super::link::LinkId;
 use super::reason::{self, Side};
-use super::table::{Id, take};
+use super::table::Id;
 use super::wire::Token;
 use crate::error::{Error, ErrorKind, Result};
 use crate::stats::ChannelStats;
@@ -228,12 +226,6 @@ impl Sender {
     }
 
     #[inline(always)]
-    fn take_offer(&mut self, tag: u32) -> Option<Offer> {
-        let position = self.offers.iter().position(|o| o.advert.tag == tag)?;
-        take(&mut self.offers, position)
-    }
-
-    #[inline(always)]
     fn tell(&self, cx: &mut Context<'_, impl Host>, frame: ToReceiver<'_>) {
         cx.link.outbox.push(Frame::Receiver(self.receiver, frame));
     }
@@ -242,19 +234,6 @@ impl Sender {
         if self.wants_adverts != want {
             self.wants_adverts = want;
             self.tell(cx, ToReceiver::Want(want));
-        }
-    }
-
-    /// Keeps the places of the waiting sends that an eager one with `tag` is about to pass.
-    #[inline(always)]
-    fn reserve_overtaken(&mut self, cx: &mut Context<'_, impl Host>, tag: u32) {
-        for send in &mut self.waiting {
-            if send.tag == tag && send.reserved_after.is_none() {
-                send.reserved_after = Some(self.stats.eager_messages);
-                let (tag, from) = (tag.into(), self.horizon.into());
-                let frame = ToReceiver::Reserve(Claim { tag, from });
-                cx.link.outbox.push(Frame::Receiver(self.receiver, frame));
-            }
         }
     }
 
@@ -397,52 +376,6 @@ impl Sender {
         Ok(())
     }
 
-    /// Eager messages that the receiver has seen can cross no later advertisement.
-    fn forget_crossing(&mut self, seen: u64) {
-        while self.crossing.front().is_some_and(|&(n, _)| n < seen) {
-            self.crossing.pop_front();
-        }
-    }
-
-    fn handle_advert(
-        &mut self,
-        cx: &mut Context<'_, impl Host>,
-        advert: Advert,
-        targets: &[Target],
-    ) -> Result<(), Violation> {
-        if targets.len() != cx.link.addresses().len()
-            || advert.number.get() < self.horizon
-            || self.offers.len() >= MAX_OPEN
-        {
-            return Err(Violation("an advertisement out of order or of shape"));
-        }
-        self.horizon = advert.number.get().saturating_add(1);
-        self.forget_crossing(advert.eager_seen.get());
-
-        let tag = advert.tag.get();
-        let waiting = self.waiting.iter().position(|send| send.tag == tag);
-        let reserved_after = waiting.and_then(|position| self.waiting[position].reserved_after);
-        let is_older = |number| reserved_after.is_none_or(|after| number < after);
-        let crossed = self.crossing.iter().position(|&(_, other)| other == tag);
-        if let Some(position) = crossed.filter(|&position| is_older(self.crossing[position].0)) {
-            self.crossing.remove(position);
-            return Ok(());
-        }
-
-        let targets = targets.iter().copied().collect();
-        let offer = Offer { advert, targets };
-        match waiting.and_then(|position| self.waiting.remove(position)) {
-            Some(send) => {
-                if let Some(profile) = &mut cx.ledger.profile {
-                    profile.count_wait(send.source.len, cx.ledger.now.saturating_sub(send.since));
-                }
-                self.rendezvous(cx, send, offer);
-            }
-            None => self.offers.push_back(offer),
-        }
-        Ok(())
-    }
-
     fn handle_credit(
         &mut self,
         cx: &mut Context<'_, impl Host>,
@@ -465,50 +398,5 @@ impl Sender {
             cx.host.release(send.source);
         }
         Ok(())
-    }
-
-    /// Fails the sends that have no buffer. Those under way end as they would have.
-    fn fail(&mut self, cx: &mut Context<'_, impl Host>, error: &Error) {
-        if self.failure.is_none() {
-            reason::log(error);
-            self.failure = Some(error.clone());
-        }
-        for send in std::mem::take(&mut self.waiting) {
-            cx.host.release(send.source);
-            cx.ledger.fail(send.request, error);
-            cx.ledger.finish(send.request);
-        }
-        (self.offers, self.crossing) = Default::default();
-    }
-
-    /// Starts the closing handshake.
-    fn stop(&mut self, cx: &mut Context<'_, impl Host>, reason: Reason, error: Error) {
-        self.fail(cx, &error);
-        if self.phase == Phase::Open {
-            self.phase = Phase::Draining(reason);
-            self.finish_if_drained(cx);
-        }
-    }
-
-    fn finish_if_drained(&mut self, cx: &mut Context<'_, impl Host>) {
-        if let (Phase::Draining(reason), 0) = (self.phase, self.orders) {
-            let writes = self.writes_signalled.into();
-            self.tell(cx, ToReceiver::Finish(Finish { reason, writes }));
-            self.phase = Phase::Finishing;
-        }
-    }
-
-    /// Closes from this side, dropping the sends that have not completed.
-    pub(super) fn close(&mut self, cx: &mut Context<'_, impl Host>, error: &Error) {
-        self.cancelled = true;
-        cx.link.hurry();
-        self.stop(cx, Reason::plain(Reason::CLOSED), error.clone());
-    }
-
-    /// Ends without a handshake, because there is no one to have it with.
-    pub(super) fn end(&mut self, cx: &mut Context<'_, impl Host>, error: &Error) {
-        self.fail(cx, error);
-        self.cancelled = true;
-        self.phase = Phase::Ended;
     }
 }
