@@ -146,7 +146,7 @@ fn flap_is_survived(limit: usize) {
                 let mut incoming = receive(&engine, &other.receiver, 100, 7);
                 let outgoing = send(&engine, &other.sender, 0, 100, 7);
                 let mut connecting = engine.connect(&other.handle).unwrap();
-                let error = incoming.wait(FLAP).err().expect("the link is down");
+                let error = incoming.wait(FLAP).expect_err("the link is down");
                 assert_eq!(error.kind(), ErrorKind::TimedOut, "{error}");
 
                 line.meet("waited");

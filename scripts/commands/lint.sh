@@ -26,7 +26,10 @@ step 1200 "cargo doc" env RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-dep
 step 120 "shellcheck" shellcheck "${shell[@]}"
 # What these assign is read by the commands, so alone it looks unused.
 step 120 "shellcheck, on the shared files" shellcheck --exclude=SC2034 scripts/lib/*.sh
-step 600 "clang-tidy" clang-tidy --quiet "${c[@]}" -- -Iffi -Wall -Wextra -Werror
+# One at a time: given several files, clang-tidy 14 sees va_start in the first only.
+for file in "${c[@]}"; do
+    step 300 "clang-tidy $file" clang-tidy --quiet "$file" -- -Iffi -Wall -Wextra -Werror
+done
 
 cd examples/pytorch
 step 120 "ruff format" "$cache/linters/bin/ruff" format --no-cache --check

@@ -102,9 +102,9 @@ use_libfabric() {
 # Puts torchrun on PATH, and names the Python that has PyTorch in `torch_python`.
 need_torch() {
     local prefix=$cache/torch
-    if ! need_conda_environment torch 'pytorch-cpu>=2.4' python=3.12; then
+    if ! need_conda_environment torch pytorch-cpu=2.13 python=3.12; then
         prefix=$cache/torch-venv
-        need_python_environment torch-venv 'torch>=2.4' numpy
+        need_python_environment torch-venv 'torch==2.13.*' numpy
     fi
     torch_python=$prefix/bin/python
     # Last, so that the environment's other programs hide none of the system's.
