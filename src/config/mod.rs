@@ -167,13 +167,6 @@ impl Config {
         self.built(table::FORCE_WRITE_DONE)
     }
 
-    /// Where the NCCL plugin writes the job's profile. `%h` stands for the host's name and `%p`
-    /// for the process id. Profiling reads the clock for each message that has to wait.
-    pub fn stats_file(mut self, path: impl Into<PathBuf>) -> Self {
-        self.values.stats_file = Some(path.into());
-        self.built(table::STATS_FILE)
-    }
-
     /// Where the workers of a job meet, as `HOST:PORT`. See [`bootstrap`](crate::bootstrap).
     pub fn bootstrap(mut self, address: &str) -> Self {
         self.values.bootstrap = Some(address.to_owned());

@@ -110,7 +110,6 @@ fn a_bad_builder_value_is_an_error_and_not_clamped() {
             Config::new().peer_timeout(Some(Duration::MAX)),
             "peer_timeout",
         ),
-        (Config::new().stats_file(""), "stats_file"),
     ];
     for (config, method) in cases {
         let error = config.values().err().expect(method);

@@ -39,6 +39,14 @@ use crate::stats::EngineStats;
 #[derive(Clone)]
 pub struct Engine(Arc<Owner>);
 
+/// Who uses an engine.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Caller {
+    Program,
+    /// It tests every request soon after making it, and may want a profile.
+    Nccl,
+}
+
 /// Closes the engine. The background thread holds the [`Shared`] too, so that cannot.
 struct Owner(Arc<Shared>);
 
@@ -66,6 +74,10 @@ impl Engine {
     /// Opens an engine with a rail on each of 1 to 4 devices of one provider. If `config` sets
     /// a number of rails, the list is repeated or cut to that.
     pub fn open_on(devices: &[Device], config: &Config) -> Result<Self> {
+        Self::open_for(Caller::Program, devices, config)
+    }
+
+    pub(crate) fn open_for(caller: Caller, devices: &[Device], config: &Config) -> Result<Self> {
         let values = config.values()?;
         let rails = values.rails.unwrap_or(devices.len());
         let devices: Vec<_> = devices.iter().cycle().take(rails).cloned().collect();
@@ -83,12 +95,16 @@ impl Engine {
             eager_max_size: values.eager_max_size,
             peer_timeout: values.peer_timeout,
             force_write_done: values.force_write_done,
-            profile: values.stats_file.is_some(),
+            profile: caller == Caller::Nccl && values.stats_file.is_some(),
             identity: identity::of_this_process(),
             random: [identity::random()?, identity::random()?],
         };
         let endpoints = devices.iter().map(Endpoint::open).collect::<Result<_>>()?;
-        let shared = Arc::new(Shared::new(Core::new(endpoints, &settings)?, devices));
+        let mut core = Core::new(endpoints, &settings)?;
+        if caller == Caller::Nccl {
+            core.protocol.expect_polling();
+        }
+        let shared = Arc::new(Shared::new(core, devices));
         driver::add(shared.clone())?;
         Ok(Self(Arc::new(Owner(shared))))
     }
@@ -113,10 +129,10 @@ impl Engine {
         self.shared().lock().stats()
     }
 
-    /// For a caller that tests every request soon after making it.
+    /// Whether its counters can be read. At exit, the exiting thread itself may hold its lock.
     #[cfg(feature = "nccl")]
-    pub(crate) fn expect_polling(&self) {
-        self.shared().lock().protocol.expect_polling();
+    pub(crate) fn is_reachable(&self) -> bool {
+        self.shared().is_reachable()
     }
 
     #[cfg(feature = "nccl")]

@@ -1,5 +1,6 @@
 //! The lock around an engine's core, its clock, and the ways to wait on it.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
@@ -115,7 +116,13 @@ impl Shared {
     }
 
     /// The background thread's turn. It never waits for the lock.
+    ///
+    /// A panic, perhaps a logger's, must not end the thread: all engines' timeouts rest on it.
     pub fn attend(&self) -> Activity {
+        catch_unwind(AssertUnwindSafe(|| self.poll_for_owner())).unwrap_or(Activity::Idle)
+    }
+
+    fn poll_for_owner(&self) -> Activity {
         let core = match self.polled.swap(false, Relaxed) {
             true => None,
             false => self.core.try_lock(),
@@ -170,7 +177,11 @@ impl Shared {
 
     /// Polls while `pending` holds, for a bounded time. It runs the timers itself, because
     /// at exit there may be no background thread.
-    pub fn linger(&self, mut pending: impl FnMut(&mut Locked<'_>) -> bool) {
+    pub fn linger(&self, pending: impl FnMut(&mut Locked<'_>) -> bool) {
+        self.linger_for(LONGEST_CLOSE, pending);
+    }
+
+    fn linger_for(&self, time: Duration, mut pending: impl FnMut(&mut Locked<'_>) -> bool) {
         let test = || {
             let mut core = self.lock();
             if !pending(&mut core) {
@@ -180,27 +191,33 @@ impl Shared {
             self.tick_if_due(&mut core);
             Ok(None)
         };
-        if let Err(error) = self.wait(LONGEST_CLOSE, "a peer's confirmation", test) {
+        if let Err(error) = self.wait(time, "a peer's confirmation", test) {
             log::debug!("{error}");
         }
     }
 
     /// Returns once the network cannot touch the memory.
     pub fn deregister(&self, id: MemoryId) {
+        let start = Instant::now();
         self.lock().retire(id);
         self.linger(|core| core.abort_pending(id));
         if self.lock().is_registered(id) {
             let message = "the engine was closed: memory was deregistered while a peer that does \
                            not answer could still reach it";
             log::warn!("{message}");
-            self.close(&Error::new(ErrorKind::Closed, message));
+            let left = LONGEST_CLOSE.saturating_sub(start.elapsed());
+            self.close_within(left, &Error::new(ErrorKind::Closed, message));
         }
     }
 
     /// Returns once the endpoints are closed. Later calls fail with `error`.
     pub fn close(&self, error: &Error) {
+        self.close_within(LONGEST_CLOSE, error);
+    }
+
+    fn close_within(&self, time: Duration, error: &Error) {
         self.lock().begin_shutdown(error);
-        self.linger(|core| core.shutdown_pending());
+        self.linger_for(time, |core| core.shutdown_pending());
         self.lock().finish_shutdown();
         driver::remove(self);
     }

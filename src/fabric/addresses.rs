@@ -145,7 +145,7 @@ impl Addresses {
         if self.entries.len() >= shm::MAX_PEERS {
             let why = format!(
                 "is one too many: an shm endpoint holds at most {} peers, a limit built into \
-                 libfabric. Close unused channels, or set FABWIRE_PROVIDER=tcp",
+                 libfabric. Use several engines, or set FABWIRE_PROVIDER=tcp",
                 shm::MAX_PEERS
             );
             return Err(self.refuse(ErrorKind::Exhausted, address, &why));

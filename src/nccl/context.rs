@@ -14,6 +14,7 @@ use super::comm::{Channel, Comm};
 use super::failure::{Logged, Reporter};
 use super::ledger::CountedEngine;
 use super::nic::Nic;
+use crate::engine::Caller;
 use crate::{Config, Connecting, Engine, Handle, Result};
 
 thread_local! {
@@ -100,8 +101,8 @@ impl Context {
         if let Some(engine) = found {
             return Ok(engine);
         }
-        let engine = Engine::open_on(&nic.rails, &self.config)?;
-        engine.expect_polling();
+        let config = self.config.clone().rails(nic.rails.len());
+        let engine = Engine::open_for(Caller::Nccl, &nic.rails, &config)?;
         let engine = Arc::new(CountedEngine::new(engine));
         engines.push(Opened {
             nic,

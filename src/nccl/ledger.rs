@@ -125,10 +125,11 @@ pub(super) fn write() {
 
 extern "C" fn write_at_exit() {
     guard(|| {
-        // The wait is bounded, since a signal handler may call exit on the lock's holder.
+        // The waits are bounded, since a signal handler may call exit on a lock's holder.
         if OWNER.get() == Some(&process::id())
             && let Some(mut ledger) = LEDGER.try_lock_for(Duration::from_secs(2))
             && let Some(ledger) = &mut *ledger
+            && ledger.open.iter().all(|engine| engine.is_reachable())
         {
             ledger.write();
         }

@@ -109,7 +109,6 @@ impl Protocol {
 
     /// Declares that the caller polls soon after every request, as NCCL does, so that even a
     /// lone request may wait for company.
-    #[cfg_attr(not(feature = "nccl"), allow(dead_code))]
     pub fn expect_polling(&mut self) {
         self.attentive = true;
     }

@@ -59,6 +59,30 @@ fn a_killed_peer_fails_its_own_requests_and_no_others() {
 }
 
 #[test]
+fn a_killed_peer_is_proved_dead_on_every_rail_and_its_buffers_come_back() {
+    pair(
+        |peer| {
+            let engine = open_with(config().rails(3).peer_timeout(None));
+            let receiver = accept(&engine, peer);
+            // After a large message, buffers are advertised at any limit.
+            receive_all(&engine, &receiver, &[LARGE]);
+            let mut receiving = receive(&engine, &receiver, LARGE, 0);
+            peer.meet("sent");
+            peer.kill();
+            assert_lost(&failure(&mut receiving), peer.pid());
+            assert!(receiving.recover().is_some());
+        },
+        |line| {
+            let engine = open_with(config().rails(3));
+            let sender = connect(&engine, line);
+            send_all(&engine, &sender, &[LARGE]);
+            line.meet("sent");
+            line.meet("never");
+        },
+    );
+}
+
+#[test]
 fn a_bad_or_stale_handle_gets_an_error_without_a_timeout() {
     pair(
         |peer| {

@@ -189,7 +189,7 @@ impl<F: Fabric> Core<F> {
             if (!only_urgent || self.protocol.links()[link].is_urgent())
                 && let Err(error) = self.post_packets_of(link)
             {
-                self.fail_link(link, &error);
+                self.handle_post_error(link, &error);
             }
             if !self.protocol.unlist_if_drained(position) {
                 position += 1;
@@ -248,7 +248,7 @@ impl<F: Fabric> Core<F> {
         if self.protocol.links().get(link).is_some() {
             self.peers[link.index() as usize].sends -= 1;
             if let Some(error) = failure {
-                self.fail_link(link, &error);
+                self.handle_transfer_error(link, &error);
             }
         }
     }

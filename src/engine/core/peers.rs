@@ -8,7 +8,7 @@ use arrayvec::ArrayVec;
 use super::Core;
 use super::writes::WriteId;
 use crate::error::{Error, ErrorKind, Result};
-use crate::fabric::{Fabric, PeerAddress, Posted, Suspect};
+use crate::fabric::{Fabric, Operation, PeerAddress, Posted, Suspect};
 use crate::protocol::{HEARTBEAT_INTERVAL, LinkId, MAX_RAILS};
 
 /// A peer that takes nothing from us is looked into after this much silence, and any other
@@ -39,8 +39,16 @@ pub(super) struct Peer {
     /// Ticks since the first of them.
     refusing_ticks: u32,
     backoff: u32,
-    /// Set for one tick before the link is fenced, so that all that it sent is polled first.
-    gone: bool,
+    inquest: Inquest,
+}
+
+/// What is known of a silent peer, for each rail.
+#[derive(Default)]
+struct Inquest {
+    /// Whether one rail's endpoint seems closed, which makes the others worth trying.
+    opened: bool,
+    refusing: [bool; MAX_RAILS],
+    gone: [bool; MAX_RAILS],
 }
 
 impl Peer {
@@ -54,6 +62,31 @@ impl Peer {
         self.refusals = self.refusals.saturating_add(1);
         self.backoff = (self.refusals / 16).min(MAX_BACKOFF);
         posted.map(|_| false)
+    }
+
+    /// Each rail needs its own proof: on tcp a dead process's kernel goes on delivering a write
+    /// on one connection after another has ended. `refusing` does not say which rail refuses.
+    fn seek_proof(&mut self, rails: &mut [impl Fabric], refusing: bool, local_pid: Option<u32>) {
+        let inquest = &mut self.inquest;
+        let suspect = |address, refusing| Suspect {
+            address,
+            local_pid,
+            refusing,
+        };
+        if !inquest.opened {
+            inquest.opened = rails[0].is_gone(suspect(self.addresses[0], refusing));
+            inquest.gone[0] = inquest.opened && self.addresses.len() == 1;
+            return;
+        }
+        for (index, (rail, &to)) in rails.iter_mut().zip(&self.addresses).enumerate() {
+            inquest.gone[index] =
+                inquest.gone[index] || rail.is_gone(suspect(to, inquest.refusing[index]));
+            if !inquest.gone[index] && rail.capabilities().inject_size > 0 {
+                // SAFETY: an injection keeps no reference to memory.
+                let posted = unsafe { rail.post(Operation::Inject { to, packet: &[0] }) };
+                inquest.refusing[index] = !matches!(posted, Ok(Posted::Yes));
+            }
+        }
     }
 }
 
@@ -86,16 +119,23 @@ impl<F: Fabric> Core<F> {
         Ok(())
     }
 
-    /// Fails a link for a provider's error. After one, what has arrived is unknown.
+    /// Fails a link because the provider would not take something for it.
     #[cold]
-    pub(super) fn fail_link(&mut self, link: LinkId, error: &Error) {
-        let host = &mut self.resources;
-        if error.kind() == ErrorKind::Exhausted {
-            self.protocol.fail_link(host, link, error);
+    pub(super) fn handle_post_error(&mut self, link: LinkId, error: &Error) {
+        if let kind @ (ErrorKind::Exhausted | ErrorKind::System) = error.kind() {
+            let name = self.protocol.links()[link].name();
+            let error = Error::new(kind, format!("cannot send to peer {name}: {error}"));
+            self.protocol.fail_link(&mut self.resources, link, &error);
         } else {
-            let cause = format_args!("{error}; check that process and the network");
-            self.protocol.lose_link(host, link, cause);
+            self.handle_transfer_error(link, error);
         }
+    }
+
+    /// Fails a link for an operation's failure. After one, what has arrived is unknown.
+    #[cold]
+    pub(super) fn handle_transfer_error(&mut self, link: LinkId, error: &Error) {
+        let cause = format_args!("{error}; check that process and the network");
+        self.protocol.lose_link(&mut self.resources, link, cause);
     }
 
     /// Runs the timers, given the time since the last tick. Poll first: only a peer that
@@ -130,22 +170,23 @@ impl<F: Fabric> Core<F> {
             false => SUSPICION,
         };
         let over = link.is_fenced() || (link.is_finished() && peer.write_bytes == 0);
-        let Some(&address) = peer.addresses.first().filter(|_| !over) else {
+        if over || peer.addresses.is_empty() {
             return;
-        };
+        }
         if link.silence() < allowed {
-            peer.gone = false;
-        } else if peer.gone {
+            peer.inquest = Inquest::default();
+        } else if peer.inquest.gone[..peer.addresses.len()]
+            .iter()
+            .all(|&gone| gone)
+        {
+            // This comes a tick after the last proof, so that all that it sent is polled first.
             self.protocol.handle_gone(&mut self.resources, id);
             self.abandon_writes(Some(id));
         } else {
             let (ours, theirs) = (self.protocol.local().identity, link.identity());
             let is_local = ours.pid_space != 0 && ours.pid_space == theirs.pid_space;
-            peer.gone = self.resources.rails[0].is_gone(Suspect {
-                address,
-                local_pid: is_local.then_some(theirs.pid.get()),
-                refusing,
-            });
+            let local_pid = is_local.then_some(theirs.pid.get());
+            peer.seek_proof(&mut self.resources.rails, refusing, local_pid);
         }
     }
 

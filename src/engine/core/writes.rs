@@ -81,7 +81,7 @@ impl<F: Fabric> Core<F> {
         let mut position = 0;
         while let Some(&link) = self.writing.get(position) {
             if let Err(error) = self.post_writes_of(link) {
-                self.fail_link(link, &error);
+                self.handle_post_error(link, &error);
             }
             let peer = &mut self.peers[link.index() as usize];
             peer.listed = !peer.queue.is_empty();
@@ -267,7 +267,7 @@ impl<F: Fabric> Core<F> {
         }
         self.peers[link.index() as usize].write_bytes -= len;
         if let Some(error) = failure {
-            self.fail_link(link, &error);
+            self.handle_transfer_error(link, &error);
         }
         // A write to a peer that is gone may have been abandoned already.
         let (mut next, mut leads) = (Some(id), true);

@@ -96,7 +96,10 @@ fn a_burst_of_errors_in_a_tiny_completion_queue_loses_nothing() {
 /// NCCL polls only its oldest request.
 #[test]
 fn the_failure_of_a_later_request_shows_on_the_oldest() {
-    for fault in [Fault::FailedPost, Fault::FailedTransfer] {
+    for (fault, kind) in [
+        (Fault::FailedPost, ErrorKind::System),
+        (Fault::FailedTransfer, ErrorKind::PeerLost),
+    ] {
         on_every_provider(&[0, LIMIT], |cluster, channel, _| {
             let oldest_send = cluster.send(channel, 0, host(LARGE).tagged(1));
             let oldest_receive = cluster.recv(channel, host(LARGE).tagged(2));
@@ -105,7 +108,7 @@ fn the_failure_of_a_later_request_shows_on_the_oldest() {
             cluster.network.arm(0, fault);
             cluster.send(channel, 1, host(LARGE));
             let cause = ["host1", "simulated failure"];
-            assert_error(cluster.wait(oldest_send).err(), ErrorKind::PeerLost, &cause);
+            assert_error(cluster.wait(oldest_send).err(), kind, &cause);
             assert_error(
                 cluster.wait(oldest_receive).err(),
                 ErrorKind::PeerLost,

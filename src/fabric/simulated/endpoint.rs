@@ -90,13 +90,11 @@ impl Fabric for Simulated {
         let gone = state.profile.detects_death
             && (suspect.refusing || suspect.local_pid.is_some())
             && state.ports[peer].closed
-            && !(state.transfers.iter()).any(|t| state.ports[t.from].host == host)
+            && !(state.transfers.iter()).any(|t| t.from == peer)
             && state.rng.bool();
         // What was posted to such a peer touches no memory again, though it may never complete.
         if gone {
-            for port in state.ports_of(state.ports[self.port].host) {
-                state.write_off(port, host);
-            }
+            state.write_off(self.port, host);
         }
         gone
     }
