@@ -62,7 +62,11 @@ static ncclResult_t irecv(void *comm, int count, void **data, size_t *sizes, int
     if (has("overruns") && last_receive != NULL) {
         last_receive[sizes[0]] = 1;
     }
-    return real->irecv(comm, count, data, sizes, tags, mhandles, events, request);
+    const ncclResult_t result =
+        real->irecv(comm, count, data, sizes, tags, mhandles, events, request);
+
+    /* Which call meets a peer's death first is a matter of timing. */
+    return has("hides-errors") ? ncclSuccess : result;
 }
 
 static ncclResult_t test(void *request, int *done, int *sizes)
