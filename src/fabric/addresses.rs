@@ -5,10 +5,10 @@ use std::ptr;
 
 use super::failure::{check, require_descriptors};
 use super::info::Info;
-use super::interface::{MAX_ADDRESS_LEN, PeerAddress, Suspect};
+use super::interface::{MAX_ADDRESS_LEN, Operation, PeerAddress, Suspect};
 use super::objects::Objects;
 use super::provider::Family;
-use super::shm::{self, Mailbox, Membership};
+use super::shm::{self, Mailbox, Membership, Owner};
 use super::socket::{self, Probe};
 use super::sys;
 use crate::error::{Error, ErrorKind, Result};
@@ -22,6 +22,9 @@ pub(super) struct Addresses {
     are_sockets: bool,
     /// On shm only.
     membership: Option<Membership>,
+    /// On shm 1.17 every send spins on a lock that the peer holds while it polls. If the peer
+    /// was killed just then, a send never returns.
+    watches_owners: bool,
     by_bytes: HashMap<Vec<u8>, u64>,
     entries: HashMap<u64, Entry>,
 }
@@ -32,6 +35,8 @@ struct Entry {
     /// entry whenever that peer's commands arrive, without checking that it is still there.
     users: usize,
     mailbox: Option<Mailbox>,
+    /// Only where [`Addresses::watches_owners`].
+    owner: Option<Owner>,
     probe: Probe,
 }
 
@@ -57,6 +62,7 @@ impl Addresses {
         Ok(Self {
             are_sockets: info.uses_socket_addresses(),
             membership: Membership::join(&own),
+            watches_owners: provider.family == Family::Shm && super::libfabric_version() < (1, 22),
             own,
             by_bytes: HashMap::new(),
             entries: HashMap::new(),
@@ -126,6 +132,8 @@ impl Addresses {
             Entry {
                 bytes: address.to_vec(),
                 users: 0,
+                owner: (mailbox.as_ref().filter(|_| self.watches_owners))
+                    .and_then(Mailbox::watch_owner),
                 mailbox,
                 probe: Probe::default(),
             }
@@ -197,6 +205,27 @@ impl Addresses {
         if let Err(error) = outcome {
             log::debug!("{error}");
         }
+    }
+
+    /// Whether handing the provider `operation` might never return.
+    #[inline(always)]
+    pub fn would_hang(&self, operation: &Operation<'_>) -> bool {
+        let has_ended = |peer: PeerAddress| {
+            let owner = self
+                .entries
+                .get(&peer.0)
+                .and_then(|entry| entry.owner.as_ref());
+            owner.is_some_and(Owner::has_ended)
+        };
+        self.watches_owners
+            && match *operation {
+                Operation::Receive { .. } => false,
+                Operation::Send { to, .. }
+                | Operation::Inject { to, .. }
+                | Operation::Write { to, .. }
+                | Operation::InjectWrite { to, .. }
+                | Operation::Read { from: to, .. } => has_ended(to),
+            }
     }
 
     pub fn is_gone(&mut self, family: Family, suspect: Suspect) -> bool {

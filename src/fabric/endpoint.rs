@@ -245,6 +245,9 @@ impl Fabric for Endpoint {
     #[inline(always)]
     unsafe fn post(&mut self, operation: Operation<'_>) -> Result<Posted> {
         let objects = self.objects.as_ref().ok_or_else(closed)?;
+        if self.addresses.would_hang(&operation) {
+            return Ok(Posted::Later);
+        }
         let endpoint = objects.endpoint;
         // SAFETY: the endpoint is open, and the caller vouches for the memory and the context.
         let (call, result) = unsafe {

@@ -3,6 +3,7 @@
 
 use std::fs;
 use std::io::ErrorKind;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
@@ -49,9 +50,37 @@ impl Mailbox {
         pid.is_some_and(is_dead) || is_unlinked && !pid.is_some_and(|pid| self.is_mapped_by(pid))
     }
 
+    /// Watches the process that owns it, if we can see that process.
+    pub fn watch_owner(&self) -> Option<Owner> {
+        let name = self.path.file_name()?.to_str()?;
+        let pid: libc::pid_t = name.split(':').next()?.parse().ok()?;
+        // SAFETY: the call takes no memory.
+        let fd = unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) };
+        // SAFETY: the descriptor is new, and nobody else's.
+        let owner = (fd >= 0).then(|| Owner(unsafe { OwnedFd::from_raw_fd(fd as _) }))?;
+        // In another pid namespace the number is some other process's.
+        let maps = fs::read_to_string(format!("/proc/{pid}/maps")).ok()?;
+        maps.contains(self.path.to_str()?).then_some(owner)
+    }
+
     fn is_mapped_by(&self, pid: u32) -> bool {
         let entry = format!("{} (deleted)", self.path.display());
         fs::read_to_string(format!("/proc/{pid}/maps")).is_ok_and(|maps| maps.contains(&entry))
+    }
+}
+
+/// A peer's process.
+pub(super) struct Owner(OwnedFd);
+
+impl Owner {
+    pub fn has_ended(&self) -> bool {
+        let mut entry = libc::pollfd {
+            fd: self.0.as_raw_fd(),
+            events: libc::POLLIN,
+            revents: 0,
+        };
+        // SAFETY: there is one entry.
+        unsafe { libc::poll(&mut entry, 1, 0) > 0 }
     }
 }
 
