@@ -1,10 +1,11 @@
 //! Time and memory for each pair of channels between two processes, at 1,000 and 10,000 pairs.
 //!
 //! A pair is a channel in each direction. Neither figure should grow with the count.
+//! Then the processor time of an engine that holds them all and is left idle.
 
 mod peer;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use fabwire::{Buffer, Config, ErrorKind, Receiver, Sender};
 use peer::{Peer, Result, TIMEOUT};
@@ -12,6 +13,7 @@ use peer::{Peer, Result, TIMEOUT};
 type Pair = (Sender, Receiver);
 
 const COUNTS: [usize; 2] = [1_000, 10_000];
+const IDLE_TIME: Duration = Duration::from_secs(5);
 
 /// This process's resident memory, in KiB.
 fn resident() -> Result<f64> {
@@ -19,6 +21,23 @@ fn resident() -> Result<f64> {
     let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
     let number = line.and_then(|line| line.split_whitespace().next());
     Ok(number.ok_or("no VmRSS in /proc/self/status")?.parse()?)
+}
+
+/// How long this process's threads have run.
+fn processor_time() -> Result<Duration> {
+    let mut nanos = 0;
+    for thread in std::fs::read_dir("/proc/self/task")? {
+        let figures = std::fs::read_to_string(thread?.path().join("schedstat"))?;
+        nanos += figures.split(' ').next().unwrap_or("").parse::<u64>()?;
+    }
+    Ok(Duration::from_nanos(nanos))
+}
+
+/// The share of a core that this process takes while it makes no call.
+fn idle_share() -> Result<f64> {
+    let before = processor_time()?;
+    std::thread::sleep(IDLE_TIME);
+    Ok((processor_time()? - before).div_duration_f64(IDLE_TIME))
 }
 
 /// Passes a numbered message each way on each pair. Both processes call it.
@@ -89,6 +108,7 @@ fn main() -> Result<()> {
     );
     println!(" pairs  opening, µs  a message, µs  memory, KiB");
     println!("{}", lines.join("\n"));
+    println!("left idle: {:.2}% of a core", 100.0 * idle_share()?);
     drop(peer);
     Ok(())
 }

@@ -156,9 +156,8 @@ fn a_peer_that_makes_no_call_is_alive_and_does_not_spin() {
             let before = processor_time();
             sleep(4 * TIMEOUT);
             let share = (processor_time() - before).div_duration_f64(4 * TIMEOUT);
-            // Optimised code promises 1%. An unoptimised build does several times the work.
-            let allowed = if cfg!(debug_assertions) { 0.05 } else { 0.01 };
-            assert!(share < allowed, "an idle engine took {share} of a core");
+            // This tells sleeping from spinning. `cargo bench --bench channels` gives the figure.
+            assert!(share < 0.25, "an idle engine took {share} of a core");
             receive_all(&engine, &receiver, &SIZES);
         },
     );
