@@ -1,6 +1,5 @@
 //! `fabwire info`: what fabwire would use on this host, and why.
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use comfy_table::{Table, presets};
@@ -46,11 +45,8 @@ pub fn run() -> anyhow::Result<ExitCode> {
     });
     report += &section("Settings", ["name", "value", "source"], ours.chain(theirs));
 
-    // A reader such as `head` may leave early.
-    match io::stdout().write_all(report.as_bytes()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => return Err(error.into()),
-        _ => devices?,
-    };
+    crate::print(&report)?;
+    devices?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -6,6 +6,8 @@ mod bootstrap;
 
 mod check;
 
+mod child;
+
 mod collective;
 
 mod info;
@@ -16,8 +18,10 @@ mod plugin;
 
 mod tune;
 
+use std::io::{self, Write};
 use std::process::ExitCode;
 
+use anyhow::Context;
 use clap::{CommandFactory, Parser};
 
 /// RDMA transport on libfabric: inspect it, measure it and check it.
@@ -47,6 +51,14 @@ enum Command {
         /// The shell
         shell: clap_complete::Shell,
     },
+}
+
+/// Writes to standard output. A reader that has left, such as `head`, is no error.
+fn print(text: &str) -> anyhow::Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result.context("cannot write to standard output"),
+    }
 }
 
 /// Writes the line in one piece, since several ranks may share standard error.

@@ -13,7 +13,7 @@ pub mod worker;
 pub mod workload;
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::LazyLock;
@@ -28,6 +28,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::collective::{self, Collective};
 use crate::launch::LaunchArgs;
+use crate::print;
 use contender::{Api, Contender, PluginChoice, Variant};
 use method::{Case, Method};
 use report::Report;
@@ -328,13 +329,5 @@ fn check_writable(path: &Path) -> io::Result<()> {
         Ok(_) => fs::remove_file(path),
         Err(_) if path.exists() => File::options().append(true).open(path).map(drop),
         Err(error) => Err(error),
-    }
-}
-
-/// Writes to standard output. A reader that has left, such as `head`, is no error.
-pub fn print(text: &str) -> Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        result => result.context("cannot write to standard output"),
     }
 }

@@ -4,13 +4,13 @@ use std::io::{self, BufRead, BufReader};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 
 use super::worker::{self, Reply, Request};
+use crate::child::die_with_us;
 
 /// How long a worker gets to close its channels and write its profile.
 const EXIT_GRACE: Duration = Duration::from_secs(10);
@@ -36,16 +36,7 @@ impl Process {
             .stdin(OwnedFd::from(theirs))
             // Whatever a plugin prints must stay out of our JSON.
             .stdout(io::stderr());
-        // SAFETY: `prctl` may be called between fork and exec. A parent that dies before the
-        // call has sent no request, so the worker finds its socket closed and ends.
-        unsafe {
-            command.pre_exec(
-                || match libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGTERM) {
-                    0 => Ok(()),
-                    _ => Err(io::Error::last_os_error()),
-                },
-            );
-        }
+        die_with_us(&mut command, libc::SIGTERM);
         Ok(Self {
             child: command.spawn().context("cannot start a worker process")?,
             socket: BufReader::new(ours),

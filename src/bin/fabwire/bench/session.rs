@@ -97,11 +97,15 @@ impl<'a> Rank<'a> {
     fn obey(&mut self, order: Order, deadline: Option<Instant>) -> Result<[Status; 2]> {
         let failed = |error| Status::Replied(Reply::Failed(format!("{error:#}")));
         let (mut status, worker) = match self.side {
-            Some(side) => self.begin(order, side).unwrap_or_else(|e| (failed(e), 0)),
-            None => (Status::Busy, usize::MAX),
+            Some(side) => self
+                .begin(order, side)
+                .unwrap_or_else(|e| (failed(e), None)),
+            None => (Status::Busy, None),
         };
         loop {
-            if let (Status::Busy, Some(worker)) = (&status, self.workers.get_mut(worker)) {
+            if let (Status::Busy, Some(worker)) =
+                (&status, worker.and_then(|at| self.workers.get_mut(at)))
+            {
                 let reply = worker.reply(STATUS_INTERVAL);
                 status = reply.map_or_else(failed, |r| r.map_or(Status::Busy, Status::Replied));
             }
@@ -119,11 +123,11 @@ impl<'a> Rank<'a> {
     }
 
     /// The status after the first step of an order, and the worker that has the rest to do.
-    fn begin(&mut self, order: Order, side: Side) -> Result<(Status, usize)> {
+    fn begin(&mut self, order: Order, side: Side) -> Result<(Status, Option<usize>)> {
         let (worker, request) = match order {
             Order::Survey { provider } => {
                 let site = Site::survey(provider.as_deref(), self.team.is_local())?;
-                return Ok((Status::Surveyed(self.site.insert(site).clone()), 0));
+                return Ok((Status::Surveyed(self.site.insert(site).clone()), None));
             }
             Order::Start {
                 contender,
@@ -151,7 +155,7 @@ impl<'a> Rank<'a> {
         };
         let process = self.workers.get_mut(worker).context("no such worker")?;
         process.ask(&request)?;
-        Ok((Status::Busy, worker))
+        Ok((Status::Busy, Some(worker)))
     }
 }
 

@@ -42,7 +42,7 @@ pub fn singles(sizes: impl IntoIterator<Item = (usize, usize)>) -> Plan {
 }
 
 /// One request's messages, and their place in the flow's memory.
-struct Step {
+pub struct Step {
     messages: Vec<Message>,
     area: Memory,
     is_prepared: bool,
@@ -55,8 +55,7 @@ pub struct Flow<'a> {
     planned: VecDeque<Vec<Message>>,
     free_areas: Vec<Memory>,
     unposted: Vec<Step>,
-    pub open: VecDeque<Request>,
-    posted: VecDeque<Step>,
+    pub open: VecDeque<(Request, Step)>,
     /// Whether an empty buffer is passed as a null pointer.
     pub null_when_empty: bool,
 }
@@ -86,7 +85,6 @@ impl<'a> Flow<'a> {
             free_areas: (0..Self::area_count(end, plan)).rev().map(area).collect(),
             unposted: Vec::new(),
             open: VecDeque::new(),
-            posted: VecDeque::new(),
             null_when_empty: false,
         })
     }
@@ -114,9 +112,9 @@ impl<'a> Flow<'a> {
                 }));
         }
         self.post()?;
-        if let Some(request) = self.open.front_mut()
+        if let Some((request, _)) = self.open.front_mut()
             && request.test()?
-            && let Some((request, step)) = self.open.pop_front().zip(self.posted.pop_front())
+            && let Some((request, step)) = self.open.pop_front()
         {
             step.verify(&request, self.end.sends)?;
             self.free_areas.push(step.area);
@@ -134,8 +132,7 @@ impl<'a> Flow<'a> {
                 false => self.post_one(&mut step)?,
             };
             if let Some(request) = request {
-                self.open.push_back(request);
-                self.posted.push_back(step);
+                self.open.push_back((request, step));
             } else {
                 declined.push(lane);
                 self.unposted.push(step);

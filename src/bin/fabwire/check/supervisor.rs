@@ -4,8 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, ExitStatus};
+use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -14,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 use super::Arguments;
 use super::cases::{CASES, Case};
 use super::rank::Remark;
+use crate::child::die_with_us;
 
 /// How long a rank may go on after the other failed. The cause may be its own crash.
 const GRACE: Duration = Duration::from_millis(200);
@@ -53,7 +53,6 @@ struct Process {
     child: Child,
     /// Its standard output and error, in memory.
     output: File,
-    status: Option<ExitStatus>,
 }
 
 impl Process {
@@ -82,17 +81,10 @@ impl Process {
         command
             .stdout(output.try_clone()?)
             .stderr(output.try_clone()?);
-        // SAFETY: prctl is async-signal-safe. It keeps a hung rank from outliving us.
-        unsafe {
-            command.pre_exec(|| {
-                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
-                Ok(())
-            });
-        }
+        die_with_us(&mut command, libc::SIGKILL);
         Ok(Self {
             child: command.spawn().context("cannot start a rank")?,
             output,
-            status: None,
         })
     }
 
@@ -106,8 +98,7 @@ impl Process {
 
     /// Notices its end. Returns the verdict, once there is one.
     fn poll(&mut self) -> io::Result<Option<(Verdict, String)>> {
-        self.status = self.child.try_wait()?;
-        let Some(status) = self.status else {
+        let Some(status) = self.child.try_wait()? else {
             return Ok(None);
         };
         let output = self.output()?;
@@ -133,10 +124,10 @@ impl Process {
     }
 
     fn kill(&mut self) {
-        if self.status.is_none() {
+        if !matches!(self.child.try_wait(), Ok(Some(_))) {
             remove_shared_memory(self.child.id());
             let _ = self.child.kill();
-            self.status = self.child.wait().ok();
+            let _ = self.child.wait();
         }
     }
 }

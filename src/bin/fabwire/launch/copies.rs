@@ -1,10 +1,9 @@
 //! The other ranks as copies of this process, on this host.
 
-use std::os::unix::process::{CommandExt, parent_id};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
-use std::{env, io, process, thread};
+use std::{env, thread};
 
 use anyhow::{Context, bail};
 use fabwire::Config;
@@ -12,6 +11,7 @@ use fabwire::bootstrap::{Job, Server, Worker};
 use fabwire::internal::settings;
 
 use super::invitation;
+use crate::child::die_with_us;
 
 /// How long the copies get to end by themselves, and so to remove their shared memory.
 const GRACE: Duration = Duration::from_secs(3);
@@ -24,7 +24,6 @@ impl Copies {
     pub fn start(server: &Server, token: &str, ranks: usize) -> anyhow::Result<Self> {
         let program = env::current_exe().context("cannot find the running program")?;
         let address = server.address().to_string();
-        let parent = process::id();
         let mut copies = Self(Vec::new());
         for rank in 1..ranks {
             let mut command = Command::new(&program);
@@ -36,8 +35,7 @@ impl Copies {
             for name in unknown_settings() {
                 command.env_remove(name);
             }
-            // SAFETY: the closure makes two system calls, and neither allocates nor locks.
-            unsafe { command.pre_exec(move || die_with(parent)) };
+            die_with_us(&mut command, libc::SIGKILL);
             let child = command.spawn();
             let child = child.with_context(|| format!("cannot start rank {rank}"))?;
             copies.0.push(child);
@@ -83,16 +81,4 @@ fn unknown_settings() -> impl Iterator<Item = String> {
     names.filter(|name| {
         name.starts_with("FABWIRE_") && !settings(&Config::new()).any(|(known, ..)| known == name)
     })
-}
-
-/// Has the kernel kill this process when `parent` ends, however that happens.
-fn die_with(parent: u32) -> io::Result<()> {
-    // SAFETY: this option takes a signal number and touches no memory.
-    if unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) } != 0 {
-        return Err(io::Error::last_os_error());
-    }
-    match parent_id() == parent {
-        true => Ok(()),
-        false => Err(io::ErrorKind::NotFound.into()),
-    }
 }

@@ -12,8 +12,8 @@ use anyhow::{Result, ensure};
 use fabwire::internal::parse_eager_max_size;
 
 use crate::bench::method::Method;
-use crate::bench::print;
 use crate::launch::LaunchArgs;
+use crate::print;
 use job::JobProfile;
 
 #[derive(Debug, clap::Args)]

@@ -61,7 +61,7 @@ pub fn repeated(rank: &Rank) -> Result<()> {
     rank.meet()?;
     let error = outcome(&mut flow)?;
     if rank.is_first {
-        let Some((first, request)) = error.zip(flow.open.front_mut()) else {
+        let Some((first, (request, _))) = error.zip(flow.open.front_mut()) else {
             skip("no request failed in test");
         };
         for _ in 0..1000 {

@@ -6,7 +6,7 @@ use std::{fs, io, mem};
 use anyhow::{Result, ensure};
 use fabwire::internal::abi::HANDLE_LEN;
 
-use super::connection::use_alone;
+use super::connection::to_self;
 use super::{CHUNK, sample};
 use crate::check::flow::{Flow, complete_all, singles, transfer};
 use crate::check::rank::{Rank, Remark, connect_to_self, finish, skip, until};
@@ -29,7 +29,7 @@ fn resources() -> io::Result<[usize; 2]> {
 
 /// Runs `round` after a plain life cycle, which may set up what lasts as long as the process.
 fn leaves_nothing(rank: &Rank, round: impl FnOnce() -> Result<()>) -> Result<()> {
-    life_cycle(rank)?;
+    to_self(rank)?;
     let before = resources()?;
     round()?;
     // A thread stays listed for a moment after it was joined.
@@ -46,14 +46,8 @@ fn leaves_nothing(rank: &Rank, round: impl FnOnce() -> Result<()>) -> Result<()>
     Ok(())
 }
 
-fn life_cycle(rank: &Rank) -> Result<()> {
-    let net = rank.init()?;
-    use_alone(&net, 0, &mut [0; HANDLE_LEN])?;
-    finish(net, [])
-}
-
 pub fn reload(rank: &Rank) -> Result<()> {
-    leaves_nothing(rank, || (0..10).try_for_each(|_| life_cycle(rank)))
+    leaves_nothing(rank, || (0..10).try_for_each(|_| to_self(rank)))
 }
 
 pub fn finalize(rank: &Rank) -> Result<()> {
