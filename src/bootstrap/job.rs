@@ -57,12 +57,11 @@ impl Job {
     /// this host, or else at `MASTER_ADDR`, on a port that follows from the job's name. Rank 0
     /// hosts the server, unless one is there already.
     pub fn from_launcher(config: &Config) -> Result<Self> {
-        let mut settings = Settings::new(config)?;
+        let mut job = Self::new("alone", config);
+        let settings = job.settings.as_mut().map_err(|error| error.clone())?;
         let variable = |name: &str| std::env::var(name).ok();
         let launch = launcher::detect(&variable, settings.address.as_deref())?;
-        let mut job = Self::new("alone", config);
         settings.address = launch.as_ref().map(|launch| launch.address.clone());
-        job.settings = Ok(settings);
         if let Some(launch) = launch {
             job = job.named(&launch.job).rank(launch.rank, launch.world_size);
             job.launch = Some(launch);

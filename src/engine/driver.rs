@@ -7,7 +7,8 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, Once, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::shared::{Activity, Shared, closed};
+use super::core::closed;
+use super::shared::{Activity, Shared};
 use crate::error::{Error, ErrorKind, Result};
 
 /// After an answer the thread keeps polling this long, for the peer's next word.

@@ -22,7 +22,7 @@ pub use region::{Region, RegionSlice};
 pub use request::{Refused, Request};
 use shared::Shared;
 
-use self::core::{Core, Settings};
+use self::core::{Core, Settings, closed};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::{Device, Endpoint};
@@ -54,7 +54,7 @@ impl Drop for Owner {
     fn drop(&mut self) {
         match self.0.is_inherited() {
             true => std::mem::forget(self.0.clone()),
-            false => self.0.close(&shared::closed()),
+            false => self.0.close(&closed()),
         }
     }
 }
@@ -147,7 +147,7 @@ impl Engine {
     /// for a peer that has been silent for 1.5 s. Engines still open at `exit` close then.
     pub fn close(&self) {
         if !self.shared().is_inherited() {
-            self.shared().close(&shared::closed());
+            self.shared().close(&closed());
         }
     }
 

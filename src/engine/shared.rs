@@ -227,7 +227,3 @@ impl Shared {
         self.core.try_lock_for(Duration::from_secs(1)).is_some()
     }
 }
-
-pub(super) fn closed() -> Error {
-    Error::new(ErrorKind::Closed, "the engine is closed")
-}

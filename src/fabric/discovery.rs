@@ -215,12 +215,14 @@ impl<'a> Search<'a> {
     }
 
     fn rdma_warning(&self, chosen: &str) -> Option<String> {
+        if Provider::new(chosen).family != Family::Tcp {
+            return None;
+        }
         let idle = self.sysfs.rdma_devices().into_iter();
         let idle: Vec<_> = idle
             .map(|name| format!("{name} ({})", self.why_not(&name)))
             .collect();
-        let is_slow = Provider::new(chosen).family == Family::Tcp && !idle.is_empty();
-        is_slow.then(|| {
+        (!idle.is_empty()).then(|| {
             format!(
                 "using {chosen}, although this host has RDMA hardware: {}",
                 idle.join(", ")

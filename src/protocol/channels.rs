@@ -1,5 +1,7 @@
 //! Routes requests and events to their channels, and frees channels that have ended.
 
+use std::collections::HashSet;
+
 use super::Protocol;
 use super::frame::{ToReceiver, ToSender, Violation};
 use super::ledger::{Context, Host, Owner, RequestId, SlotId, Span, Status, WriteEnd, WriteOrder};
@@ -189,8 +191,10 @@ impl Protocol {
                 self.with_sender(host, id, |sender, cx| sender.close(cx, &error));
             }
         }
-        let slots = self.ledger.slots.values();
-        let using = slots.filter(|slot| slot.span.memory == memory);
+        // Closing walks all of a receiver's buffers, so each is closed once.
+        let (slots, mut seen) = (self.ledger.slots.values(), HashSet::new());
+        let using =
+            slots.filter(|slot| slot.span.memory == memory && seen.insert(slot.receiver.to_bits()));
         for id in using.map(|slot| slot.receiver).collect::<Vec<_>>() {
             if let Some(receiver) = self.receivers.get(id) {
                 links.push(receiver.link);

@@ -6,7 +6,8 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-const LINE: usize = 128;
+/// A line of NCCL's LL128 protocol. No piece of a write and no step of a placement splits one.
+pub(super) const LINE: usize = 128;
 
 /// Calls `store` with the offset and length of each store that fills `len` bytes at `address`,
 /// in ascending order, and `barrier` before each store that holds a line's flag.

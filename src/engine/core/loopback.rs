@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use arrayvec::ArrayVec;
 
 use super::Core;
+use super::copy::LINE;
 use super::memory::Range;
 use super::operations::Purpose;
 use super::packets::Packet;
@@ -15,9 +16,6 @@ use crate::fabric::{Access, Fabric, Operation, PeerAddress, Posted, Remote, Sign
 use crate::protocol::{Host, Id, MAX_RAILS, RequestId, SlotId, Span, Table};
 
 pub(super) type StepId = Id<Step>;
-
-/// No step splits a line of NCCL's LL128 protocol.
-const LINE: usize = 128;
 
 #[derive(Clone, Copy)]
 enum Goal {

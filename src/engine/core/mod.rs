@@ -20,6 +20,7 @@ use operations::{Operations, Purpose};
 use packets::Packet;
 use peers::Peer;
 use resources::Resources;
+pub(crate) use shutdown::closed;
 use writes::Write;
 
 use crate::error::{Error, ErrorKind, Result};
@@ -64,9 +65,8 @@ pub(crate) struct Core<F: Fabric> {
 impl<F: Fabric> Core<F> {
     /// Takes from 1 to `MAX_RAILS` endpoints of one provider.
     pub fn new(rails: Vec<F>, settings: &Settings) -> Result<Self> {
-        let resources = Resources::new(rails, |longest| {
-            (CONTROL_PACKET_SIZE + MESSAGES_PER_PACKET * settings.eager_max_size).min(longest)
-        });
+        let packet_size = CONTROL_PACKET_SIZE + MESSAGES_PER_PACKET * settings.eager_max_size;
+        let resources = Resources::new(rails, packet_size);
         let capabilities = &resources.capabilities;
         let local = Local {
             engine: settings.random[0],

@@ -19,8 +19,8 @@ pub(super) struct Resources<F> {
 }
 
 impl<F: Fabric> Resources<F> {
-    /// `packet_size` chooses a size, given the longest that the rails like.
-    pub fn new(rails: Vec<F>, packet_size: impl FnOnce(usize) -> usize) -> Self {
+    /// Packets get `wanted_size`, or the longest that the rails like.
+    pub fn new(rails: Vec<F>, wanted_size: usize) -> Self {
         let mut common = rails[0].capabilities().clone();
         for rail in rails.iter().map(F::capabilities) {
             common.inject_size = common.inject_size.min(rail.inject_size);
@@ -34,7 +34,7 @@ impl<F: Fabric> Resources<F> {
         }
         Self {
             rails,
-            packets: PacketPool::new(packet_size(common.packet_size.max(CONTROL_PACKET_SIZE))),
+            packets: PacketPool::new(wanted_size.min(common.packet_size.max(CONTROL_PACKET_SIZE))),
             capabilities: common,
             memory: Registry::default(),
             loopback: Loopback::default(),

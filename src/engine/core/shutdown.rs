@@ -14,6 +14,11 @@ use crate::protocol::{HEARTBEAT_INTERVAL, LinkId, SenderId};
 /// last thing heard, so closing a thousand channels to a stopped peer waits once.
 const PATIENCE: Duration = HEARTBEAT_INTERVAL.saturating_mul(3);
 
+/// What requests fail with after an orderly close.
+pub(crate) fn closed() -> Error {
+    Error::new(ErrorKind::Closed, "the engine is closed")
+}
+
 impl<F: Fabric> Core<F> {
     fn is_worth_waiting_for(&self, link: LinkId) -> bool {
         (self.protocol.links().get(link)).is_none_or(|link| link.silence() < PATIENCE)
@@ -59,7 +64,7 @@ impl<F: Fabric> Core<F> {
         if self.resources.is_closed() {
             return;
         }
-        let closed = Error::new(ErrorKind::Closed, "the engine is closed");
+        let closed = closed();
         self.begin_shutdown(&closed);
         let error = self.protocol.check_open().err().unwrap_or(closed);
         self.protocol.say_goodbyes(true);

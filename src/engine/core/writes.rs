@@ -4,6 +4,7 @@
 use arrayvec::ArrayVec;
 
 use super::Core;
+use super::copy::LINE;
 use super::operations::Purpose;
 use super::peers::peer_of;
 use crate::error::{Error, Result};
@@ -19,8 +20,8 @@ const MAX_BYTES_PER_RAIL: usize = 16 << 20;
 /// A shorter stripe costs more in operations than its rail gains.
 const SHORTEST_STRIPE: usize = 32 << 10;
 
-/// Pieces end on these bounds, so that none splits a line of NCCL's LL128 protocol.
-const PIECE_ALIGNMENT: usize = 128;
+// The CQ data must be able to count the messages of a gathered write.
+const _: () = assert!(MAX_WRITE_PARTS <= WriteData::MAX_COUNT);
 
 /// Messages up to this length may wait for the next poll, to be gathered.
 pub(super) const LONGEST_GATHERED: usize = 64 << 10;
@@ -47,9 +48,9 @@ fn piece_len(len: usize, rails: usize, max_write_size: usize) -> usize {
     if stripes == 1 && len <= longest {
         return len;
     }
-    let longest = (longest - longest % PIECE_ALIGNMENT).max(longest.min(PIECE_ALIGNMENT));
+    let longest = (longest - longest % LINE).max(longest.min(LINE));
     let pieces = len.div_ceil(longest).next_multiple_of(stripes);
-    (len.div_ceil(pieces).next_multiple_of(PIECE_ALIGNMENT)).min(longest)
+    (len.div_ceil(pieces).next_multiple_of(LINE)).min(longest)
 }
 
 impl Write {
@@ -351,7 +352,7 @@ mod tests {
             let len = (len >> shift).max(1);
             let piece = piece_len(len, rails, max_write_size);
             assert!((1..=max_write_size).contains(&piece));
-            assert!(piece >= len || piece.is_multiple_of(PIECE_ALIGNMENT));
+            assert!(piece >= len || piece.is_multiple_of(LINE));
         }
     }
 
