@@ -45,12 +45,8 @@ fn greet(pairs: &[Pair], buffers: [Buffer; 2]) -> Result<[Buffer; 2]> {
     let [mut outgoing, mut incoming] = buffers;
     for (number, (sender, receiver)) in (0_u64..).zip(pairs) {
         outgoing.copy_from_slice(&number.to_le_bytes());
-        let mut receive = receiver
-            .recv(incoming, 0)
-            .map_err(|refused| refused.error)?;
-        let mut send = sender
-            .send(outgoing, 8, 0)
-            .map_err(|refused| refused.error)?;
+        let mut receive = receiver.recv(incoming, 0)?;
+        let mut send = sender.send(outgoing, 8, 0)?;
         outgoing = send.wait(TIMEOUT)?;
         incoming = receive.wait(TIMEOUT)?.buffer;
         assert_eq!(*incoming, *outgoing, "pair {number} got another's message");

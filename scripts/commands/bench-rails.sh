@@ -10,9 +10,8 @@ SUBNETS=(192.0.2 198.51.100)
 
 need_build_tools
 need_packages iproute2
-choose_libfabrics 1.22.0
-use_libfabric "${versions[0]}"
-step 1800 "building fabwire" cargo build --locked --release --manifest-path "$root/Cargo.toml"
+use_usual_libfabric
+build_release
 need_root "making network namespaces"
 
 undo() {

@@ -7,8 +7,7 @@ lay_out fabwire-pytorch
 install -t "$tree" examples/pytorch/check.py
 install -m 644 -t "$tree" examples/pytorch/{collectives,evidence}.py
 
-choose_libfabrics 1.22.0
-use_libfabric "${versions[0]}"
+use_usual_libfabric
 # Everything that the plugin loads, except the C runtime: that must be the machine's own.
 env "${libfabric[@]}" ldd "$tree/lib/libnccl-net-fabwire.so" |
     sed -nE 's/^\s*(\S+) => (\/.*) \(0x.*/\1 \2/p' |

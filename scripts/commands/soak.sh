@@ -6,7 +6,7 @@ cd "$root"
 rounds=${1:-}
 require_count ROUNDS "$rounds"
 shift
-version=1.22.0
+version=$USUAL_LIBFABRIC
 pin=()
 while (($#)); do
     case $1 in

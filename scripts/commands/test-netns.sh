@@ -5,8 +5,7 @@ cd "$root"
 
 need_build_tools
 need_packages iproute2
-choose_libfabrics 1.22.0
-use_libfabric "${versions[0]}"
+use_usual_libfabric
 # Built as the caller, so that root leaves no files in the build folder.
 step 1200 "building the examples" cargo build --locked --examples
 build_suites two_hosts cluster

@@ -5,7 +5,7 @@ cd "$root"
 
 need_build_tools
 need_packages valgrind
-choose_libfabrics 1.22.0
+choose_libfabrics "$USUAL_LIBFABRIC"
 use_leg "${versions[0]}" tcp default
 # The library lies beside its test program, so after `test` there is nothing to build.
 build_suites plugin

@@ -5,7 +5,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 # lay_out NAME: builds, fills a new folder named NAME-VERSION-MACHINE, and sets `tree` to it.
 lay_out() {
     need_build_tools
-    step 1800 "building fabwire" cargo build --locked --release
+    build_release
     local built=$target/release
     tree=$scratch/$1-$("$built/fabwire" --version | cut -d ' ' -f 2)-$(uname -m)-linux
 

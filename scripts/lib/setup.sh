@@ -4,6 +4,8 @@ source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 # Tests and packages are built on the system's headers; these are chosen at run time.
 LIBFABRIC_VERSIONS=(1.22.0 2.0.0 2.6.0)
+# The oldest libfabric with a native tcp provider, and the one that the docs' figures come from.
+USUAL_LIBFABRIC=1.22.0
 
 lists_are_fresh=false
 update_package_lists() {
@@ -130,4 +132,13 @@ use_loopback_only() {
     unshare --net true 2>/dev/null || return 0
     need_packages iproute2
     loopback_only=(unshare --net sh -c 'ip link set lo up && exec "$@"' sh)
+}
+
+use_usual_libfabric() {
+    choose_libfabrics "$USUAL_LIBFABRIC"
+    use_libfabric "${versions[0]}"
+}
+
+build_release() {
+    step 1800 "building fabwire" cargo build --locked --release --manifest-path "$root/Cargo.toml"
 }

@@ -53,10 +53,7 @@ fn the_smaller_limit_is_in_force_on_both_sides() {
     let side = |engine: fabwire::Engine, line: &Line| {
         line.say(engine.eager_max_size());
         let smaller = engine.eager_max_size().min(line.hear());
-        let listener = engine.listen().unwrap();
-        line.say(listener.handle());
-        let sender = connect(&engine, line);
-        let receiver = listener.wait(crate::processes::PATIENCE).unwrap();
+        let (sender, receiver) = both_ways(&engine, line);
         assert_eq!(sender.eager_max_size(), smaller);
         assert_eq!(sender.negotiated_eager_max_size(), smaller);
         assert_eq!(receiver.eager_max_size(), smaller);

@@ -180,9 +180,7 @@ fn our_own_pause_condemns_no_peer() {
         },
         |line| {
             let engine = impatient();
-            let listener = engine.listen().unwrap();
-            line.say(listener.handle());
-            let (sender, receiver) = (connect(&engine, &line), listener.wait(PATIENCE).unwrap());
+            let (sender, receiver) = both_ways(&engine, &line);
             let receives = post_all(&engine, &receiver, &SIZES);
             line.say(true);
             line.hear::<bool>();

@@ -92,6 +92,14 @@ pub fn accept(engine: &Engine, line: &Line) -> Receiver {
     listener.wait(PATIENCE).unwrap()
 }
 
+/// A channel in each direction. Both sides run this.
+#[track_caller]
+pub fn both_ways(engine: &Engine, line: &Line) -> (Sender, Receiver) {
+    let listener = engine.listen().unwrap();
+    line.say(listener.handle());
+    (connect(engine, line), listener.wait(PATIENCE).unwrap())
+}
+
 /// A channel within this process.
 #[track_caller]
 pub fn channel(from: &Engine, to: &Engine) -> (Sender, Receiver) {
@@ -244,10 +252,7 @@ pub fn edge_sizes(limit: usize) -> [usize; 7] {
 
 /// Both sides run this: each sends, then posts its receives, and only then polls.
 pub fn exchange(engine: &Engine, line: &Line, sizes: &[usize]) {
-    let listener = engine.listen().unwrap();
-    line.say(listener.handle());
-    let sender = connect(engine, line);
-    let receiver = listener.wait(PATIENCE).unwrap();
+    let (sender, receiver) = both_ways(engine, line);
     let sends = start_all(engine, &sender, sizes);
     let receives = post_all(engine, &receiver, sizes);
     finish_all(sends);
