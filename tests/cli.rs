@@ -212,6 +212,17 @@ fn bad_input_is_named_once() {
     }
 }
 
+#[test]
+fn completions_that_cannot_be_written_are_an_error() {
+    assert!(stdout(&mut fabwire("completions bash")).contains("--eager-max-size"));
+    let full = fs::File::create("/dev/full").unwrap();
+    let stderr = complaint(fabwire("completions bash").stdout(full).output().unwrap());
+    assert!(
+        stderr.contains("cannot write to standard output"),
+        "{stderr}"
+    );
+}
+
 /// A run that would last for minutes, caught while its workers are at work.
 struct LongRun {
     rank_0: Child,
