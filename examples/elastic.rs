@@ -15,7 +15,7 @@
 use std::error::Error;
 use std::time::Duration;
 
-use fabwire::bootstrap::{Job, Worker};
+use fabwire::bootstrap::{Job, Member, Worker};
 use fabwire::{Config, Engine, ErrorKind};
 
 const COMPUTE: Duration = Duration::from_millis(100);
@@ -37,7 +37,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         };
         eprintln!("{name}: {error}");
         if let Err(error) = worker.rejoin() {
-            let is_listed = job.members()?.members.iter().any(|it| it.name() == name);
+            let is_us = |it: &Member| it.name() == name || it.host() == name;
+            let is_listed = job.members()?.members.iter().any(is_us);
             return if is_listed { Err(error.into()) } else { Ok(()) };
         }
     }
