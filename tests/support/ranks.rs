@@ -16,7 +16,7 @@ pub const FABWIRE: &str = env!("CARGO_BIN_EXE_fabwire");
 pub const QUICK: &str = "--rounds 1 --iterations 2 --json";
 
 /// Only a hang takes this long.
-const DEADLINE: Duration = Duration::from_secs(180);
+pub const DEADLINE: Duration = Duration::from_secs(180);
 
 pub fn example(name: &str) -> PathBuf {
     let path = Path::new(FABWIRE).with_file_name("examples").join(name);
