@@ -78,6 +78,7 @@ pub mod internal {
         MAX_EAGER_SIZE, Source, Values, config_values, parse_eager_max_size, parse_size, settings,
     };
     pub use crate::fabric::{Bare, PassedOver, passed_over};
+    pub use crate::fabric::{Platform, Variable, wanted_variables};
     pub use crate::nccl::abi;
     pub use crate::nccl::stats_file::{SizeRange, StatsFile};
     pub use crate::nccl::tables::linked_table;

@@ -12,6 +12,11 @@ mod info;
 mod interface;
 mod memory;
 mod objects;
+#[cfg_attr(
+    not(feature = "cli"),
+    allow(dead_code, reason = "partly for the plugin and the command")
+)]
+mod platform;
 mod provider;
 mod selection;
 mod shm;
@@ -37,3 +42,7 @@ pub(crate) use interface::{
     Capabilities, Completion, Context, Fabric, Local, MAX_WRITE_PARTS, Operation, PeerAddress,
     Posted, Registration, Remote, Signal, Suspect,
 };
+#[cfg(feature = "nccl")]
+pub use platform::Platform;
+#[cfg(feature = "cli")]
+pub use platform::{Variable, wanted_variables};

@@ -30,6 +30,11 @@ impl Sysfs {
         Self(root.into())
     }
 
+    /// The host's model as DMI has it. On a cloud's virtual machine it is the instance type.
+    pub fn product_name(&self) -> String {
+        read(&self.0, "devices/virtual/dmi/id/product_name")
+    }
+
     pub fn interfaces(&self) -> Vec<String> {
         names_in(&self.0.join("class/net"))
     }

@@ -9,6 +9,7 @@ use super::abi::{
     PropertiesV7, PropertiesV8, PropertiesV9, PropertiesV11, PropertiesV12,
 };
 use super::gpu_direct::{self, Abilities, Offer};
+use crate::fabric::Platform;
 use crate::{Device, MemoryKind};
 
 /// The longest message whose size `test` can report.
@@ -81,7 +82,7 @@ impl Nic {
             link: Link {
                 speed: self.speed_mbps.try_into().unwrap_or(c_int::MAX),
                 port: self.rails[0].port() as c_int,
-                latency: 0.0,
+                latency: Platform::of_this_host().map_or(0.0, |platform| platform.latency_us),
                 max_comms: 1 << 16,
                 max_recvs: MAX_GROUP as c_int,
             },
