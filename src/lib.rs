@@ -52,6 +52,7 @@ mod fabric;
 mod nccl;
 mod protocol;
 mod stats;
+mod thread;
 
 pub use config::Config;
 pub use engine::{
@@ -75,7 +76,8 @@ struct Readme;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::config::{
-        MAX_EAGER_SIZE, Source, Values, config_values, parse_eager_max_size, parse_size, settings,
+        MAX_EAGER_SIZE, Source, Values, config_values, parse_duration, parse_eager_max_size,
+        parse_size, parse_timeout, settings, variable,
     };
     pub use crate::fabric::{Bare, PassedOver, passed_over};
     pub use crate::fabric::{Platform, Variable, wanted_variables};

@@ -11,6 +11,7 @@ use super::server::{self, Limits};
 use super::socket::Settings;
 use super::wire::{Identity, Reply, Request, Seat, check_name};
 use super::{Member, Membership, Server, Worker, refusal};
+use crate::config::variable;
 use crate::{Config, Error, ErrorKind, Result};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -59,8 +60,8 @@ impl Job {
     pub fn from_launcher(config: &Config) -> Result<Self> {
         let mut job = Self::new("alone", config);
         let settings = job.settings.as_mut().map_err(|error| error.clone())?;
-        let variable = |name: &str| std::env::var(name).ok();
-        let launch = launcher::detect(&variable, settings.address.as_deref())?;
+        let lookup = |name: &str| variable(name)?.into_string().ok();
+        let launch = launcher::detect(&lookup, settings.address.as_deref())?;
         settings.address = launch.as_ref().map(|launch| launch.address.clone());
         if let Some(launch) = launch {
             job = job.named(&launch.job).rank(launch.rank, launch.world_size);

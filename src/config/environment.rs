@@ -5,8 +5,18 @@ use std::iter;
 use std::sync::Once;
 
 use super::table::{PREFIX, SETTINGS};
-use super::{Config, Source};
+use super::{Config, Source, parse};
 use crate::error::Result;
+
+/// An environment variable's value, unless it is empty. Launch scripts and container manifests
+/// write `NAME=$UNSET` or `NAME=` to mean "not set".
+pub fn variable(name: &str) -> Option<OsString> {
+    std::env::var_os(name).filter(is_filled)
+}
+
+fn is_filled(value: &OsString) -> bool {
+    value.to_str().is_none_or(|text| !text.trim().is_empty())
+}
 
 impl Config {
     /// The defaults, changed by whatever `lookup` gives for a variable's name.
@@ -14,14 +24,17 @@ impl Config {
         let mut config = Self::new();
         for (setting, source) in SETTINGS.iter().zip(&mut config.sources) {
             let mut names = iter::once(setting.name).chain(setting.fallback);
-            let Some((name, value)) = names.find_map(|name| Some((name, lookup(name)?))) else {
+            let filled = |name| Some((name, lookup(name).filter(is_filled)?));
+            let Some((name, value)) = names.find_map(filled) else {
                 continue;
             };
             let Some(text) = value.to_str() else {
                 return Err(setting.refuse(&format!("{name} (not UTF-8)"), value));
             };
-            (setting.parse)(text.trim(), &mut config.values)
-                .ok_or_else(|| setting.refuse(name, text))?;
+            if setting.is_free_text || !parse::is_auto(text) {
+                (setting.parse)(text.trim(), &mut config.values)
+                    .ok_or_else(|| setting.refuse(name, text))?;
+            }
             *source = Source::Variable(name);
         }
         Ok(config)
@@ -31,7 +44,7 @@ impl Config {
 pub(super) fn warn_of_unknown_names() {
     static WARNED: Once = Once::new();
     WARNED.call_once(|| {
-        for (name, _) in std::env::vars_os() {
+        for (name, _) in std::env::vars_os().filter(|(_, value)| is_filled(value)) {
             if let Some(warning) = warning_for(&name.to_string_lossy()) {
                 log::warn!("{warning}");
             }
@@ -46,11 +59,32 @@ pub(super) fn warning_for(name: &str) -> Option<String> {
     if !upper.starts_with(PREFIX) || known().any(|known| known == name) {
         return None;
     }
+    let given = &upper[PREFIX.len()..];
     // Jaro-Winkler favours a common start, so a name that was cut short finds its setting.
-    let likeness =
-        |known: &str| strsim::jaro_winkler(&upper[PREFIX.len()..], &known[PREFIX.len()..]);
-    let nearest = known().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
+    let likeness = |known: &str| strsim::jaro_winkler(given, &known[PREFIX.len()..]);
+    let near = known().filter(|known| is_near(given, &known[PREFIX.len()..]));
+    let advice = match near.max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+        Some(nearest) => format!("Did you mean {nearest}?"),
+        None => "`fabwire info` lists the settings".into(),
+    };
     Some(format!(
-        "{name} is not a fabwire setting and is ignored. Did you mean {nearest}?"
+        "{name} is not a fabwire setting and is ignored. {advice}"
     ))
+}
+
+/// Whether `given` is `known` misspelt, with words left out, added or reordered, or with the
+/// same first word. Both are without the prefix.
+fn is_near(given: &str, known: &str) -> bool {
+    let is_misspelling = |a: &str, b: &str| {
+        let slips = (a.len().max(b.len()) / 4).min(2);
+        strsim::damerau_levenshtein(a, b) <= slips
+    };
+    let has_words_of = |name: &str, other: &str| {
+        let is_in_name = |word| name.split('_').any(|own| is_misspelling(own, word));
+        other.split('_').all(is_in_name)
+    };
+    is_misspelling(given, known)
+        || has_words_of(known, given)
+        || has_words_of(given, known)
+        || given.split('_').next() == known.split('_').next()
 }

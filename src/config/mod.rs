@@ -12,14 +12,18 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub(crate) use device_filter::DeviceFilter;
+pub use environment::variable;
 #[cfg(feature = "cli")]
-pub use parse::{parse_eager_max_size, parse_size};
+pub use parse::{parse_duration, parse_eager_max_size, parse_size, parse_timeout};
 use table::SETTINGS;
 
 use crate::error::Result;
 
 /// The largest eager limit, in payload bytes.
 pub const MAX_EAGER_SIZE: usize = 1 << 20;
+
+const DEFAULT_EAGER_MAX_SIZE: usize = 8192;
+const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The most endpoints that one engine spreads its traffic over.
 pub(crate) const MAX_RAILS: usize = 4;
@@ -68,11 +72,11 @@ pub struct Values {
 impl Default for Values {
     fn default() -> Self {
         Self {
-            eager_max_size: 8192,
+            eager_max_size: DEFAULT_EAGER_MAX_SIZE,
             provider: None,
             devices: None,
             rails: None,
-            peer_timeout: Some(Duration::from_secs(30)),
+            peer_timeout: Some(DEFAULT_PEER_TIMEOUT),
             force_write_done: false,
             stats_file: None,
             bootstrap: None,
@@ -109,7 +113,7 @@ impl Config {
         Self::default()
     }
 
-    /// The defaults, changed by the `FABWIRE_*` variables.
+    /// The defaults, changed by the `FABWIRE_*` variables. An empty variable counts as unset.
     ///
     /// The first call logs a warning for each `FABWIRE_*` name that is not a setting.
     ///

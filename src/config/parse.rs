@@ -1,14 +1,18 @@
 //! Readers of the values that settings take. Each gives `None` for text that it does not allow.
 
+use std::net::Ipv6Addr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::MAX_EAGER_SIZE;
+use super::{DEFAULT_EAGER_MAX_SIZE, DEFAULT_PEER_TIMEOUT, MAX_EAGER_SIZE};
 #[cfg(feature = "cli")]
 use crate::error::{Error, ErrorKind, Result};
 
 pub(super) const EAGER_SIZES: &str = "a size of at most 1 MiB, such as `8192`, `8k`, `8KiB` or \
-                                      `8 KB`; `0`, `off` or `-1` to turn eager off";
+                                      `8 KB`; `on` for the default; `0`, `off` or `-1` to turn eager off";
+
+const ON: &[&str] = &["on", "true", "yes"];
+const OFF: &[&str] = &["off", "false", "no", "never", "none"];
 
 const TIMEOUTS: RangeInclusive<Duration> =
     Duration::from_millis(100)..=Duration::from_secs(24 * 60 * 60);
@@ -23,6 +27,21 @@ pub fn parse_size(text: &str) -> Result<usize> {
 #[cfg(feature = "cli")]
 pub fn parse_eager_max_size(text: &str) -> Result<usize> {
     eager_max_size(text).ok_or_else(|| refuse(text, EAGER_SIZES))
+}
+
+/// Reads a time. A bare number counts seconds.
+#[cfg(feature = "cli")]
+pub fn parse_duration(text: &str) -> Result<Duration> {
+    duration(text).ok_or_else(|| refuse(text, "a time such as `30` (seconds), `500ms` or `2m`"))
+}
+
+/// Reads a time, or `never`, which is [`Duration::MAX`].
+#[cfg(feature = "cli")]
+pub fn parse_timeout(text: &str) -> Result<Duration> {
+    match is_one_of(text, OFF) {
+        true => Ok(Duration::MAX),
+        false => parse_duration(text),
+    }
 }
 
 #[cfg(feature = "cli")]
@@ -47,26 +66,46 @@ fn size(text: &str) -> Option<usize> {
 }
 
 pub(super) fn eager_max_size(text: &str) -> Option<usize> {
-    if is_one_of(text, &["off", "-1"]) {
+    if is_one_of(text, OFF) || text.trim() == "-1" {
         return Some(0);
+    }
+    if is_one_of(text, ON) || is_auto(text) {
+        return Some(DEFAULT_EAGER_MAX_SIZE);
     }
     size(text).filter(|&size| size <= MAX_EAGER_SIZE)
 }
 
+fn duration(text: &str) -> Option<Duration> {
+    let text = text.trim().to_ascii_lowercase();
+    let is_bare = text.chars().all(|c| c.is_ascii_digit() || c == '.');
+    match is_bare {
+        true => Duration::try_from_secs_f64(text.parse().ok()?).ok(),
+        false => humantime::parse_duration(&text).ok(),
+    }
+}
+
 /// `Some(None)` is never.
 pub(super) fn timeout(text: &str) -> Option<Option<Duration>> {
-    if is_one_of(text, &["off", "0"]) {
+    if is_one_of(text, OFF) {
         return Some(None);
     }
-    match humantime::parse_duration(&text.to_ascii_lowercase()).ok()? {
+    if is_one_of(text, ON) {
+        return Some(Some(DEFAULT_PEER_TIMEOUT));
+    }
+    match duration(text)? {
         Duration::ZERO => Some(None),
         time => TIMEOUTS.contains(&time).then_some(Some(time)),
     }
 }
 
 pub(super) fn switch(text: &str) -> Option<bool> {
-    let on = is_one_of(text, &["1", "on", "true", "yes"]);
-    (on || is_one_of(text, &["0", "off", "false", "no"])).then_some(on)
+    let on = is_one_of(text, ON) || is_one_of(text, &["1", "always"]);
+    (on || is_one_of(text, OFF) || text == "0").then_some(on)
+}
+
+/// Whether the text asks for the default.
+pub(super) fn is_auto(text: &str) -> bool {
+    is_one_of(text, &["auto", "automatic", "default"])
 }
 
 pub(super) fn provider(text: &str) -> Option<String> {
@@ -76,7 +115,12 @@ pub(super) fn provider(text: &str) -> Option<String> {
 
 pub(super) fn host_and_port(text: &str) -> Option<String> {
     let (host, port) = text.rsplit_once(':')?;
-    (!host.is_empty() && port.parse::<u16>().is_ok()).then(|| text.to_owned())
+    // A join waits for a name to resolve, so what can never be one must be refused here.
+    let is_name =
+        !host.is_empty() && !host.contains(|c: char| c.is_whitespace() || ":/[".contains(c));
+    let unscoped = host.trim_matches(['[', ']']).split('%').next()?;
+    let is_host = is_name || unscoped.parse::<Ipv6Addr>().is_ok();
+    (is_host && port.parse::<u16>().is_ok()).then(|| text.to_owned())
 }
 
 pub(super) fn filled(text: &str) -> Option<String> {

@@ -25,6 +25,8 @@ pub(super) struct Setting {
     /// Shown when `show` gives nothing.
     pub unset: &'static str,
     pub secret: bool,
+    /// Any text is a value, so `auto` does not ask for the default.
+    pub is_free_text: bool,
     /// Stores a value, or gives `None` if it is not allowed.
     pub parse: fn(&str, &mut Values) -> Option<()>,
     /// The value, in a form that `parse` reads.
@@ -39,6 +41,7 @@ const PLAIN: Setting = Setting {
     allowed: "",
     unset: "unset",
     secret: false,
+    is_free_text: false,
     parse: |_, _| None,
     show: |_| None,
 };
@@ -87,7 +90,7 @@ pub(super) const SETTINGS: [Setting; 9] = [
     Setting {
         name: PEER_TIMEOUT,
         help: "how long a peer may be silent before its channels fail",
-        allowed: "a time with its unit, from `100ms` to `24h`, such as `3s`; `0` or `off` for never",
+        allowed: "a time from `100ms` to `24h`, such as `3s`, or `3` for seconds; `0`, `off` or `never`",
         unset: "off",
         parse: |text, values| parse::timeout(text).map(|time| values.peer_timeout = time),
         show: |values| Some(humantime::format_duration(values.peer_timeout?).to_string()),
@@ -105,6 +108,7 @@ pub(super) const SETTINGS: [Setting; 9] = [
         name: STATS_FILE,
         help: "where the NCCL plugin writes the job's profile",
         allowed: "a path, in which `%h` stands for the host's name and `%p` for the process id",
+        is_free_text: true,
         parse: |text, values| parse::filled(text).map(|path| values.stats_file = Some(path.into())),
         show: |values| Some(values.stats_file.as_ref()?.display().to_string()),
         ..PLAIN
@@ -112,7 +116,7 @@ pub(super) const SETTINGS: [Setting; 9] = [
     Setting {
         name: BOOTSTRAP,
         help: "where the ranks of a job meet",
-        allowed: "`HOST:PORT`",
+        allowed: "`HOST:PORT`, with an IPv6 address in brackets",
         parse: |text, values| parse::host_and_port(text).map(|at| values.bootstrap = Some(at)),
         show: |values| values.bootstrap.clone(),
         ..PLAIN
@@ -122,6 +126,7 @@ pub(super) const SETTINGS: [Setting; 9] = [
         help: "the secret that admits a worker to the bootstrap service",
         allowed: "any text that is not empty",
         secret: true,
+        is_free_text: true,
         parse: |text, values| parse::filled(text).map(|token| values.bootstrap_token = Some(token)),
         show: |values| values.bootstrap_token.clone(),
         ..PLAIN

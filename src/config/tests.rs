@@ -18,9 +18,10 @@ fn read(variables: &[(&str, &str)]) -> Result<Config> {
 
 #[test]
 fn the_eager_limit_is_read_in_every_spelling() {
-    let spellings: [(usize, &[&str]); 4] = [
+    let spellings: [(usize, &[&str]); 5] = [
         (8192, &["8192", "8k", "8KiB", "8 KB", " 8  kIb\t", "8192B"]),
-        (0, &["0", "off", " OFF ", "-1", "0k"]),
+        (0, &["0", "off", " OFF ", "-1", "0k", "never", "False"]),
+        (8192, &["on", "auto", "YES\r", ""]),
         (1, &["1"]),
         (1 << 20, &["1m", "1 MiB", "1024K"]),
     ];
@@ -35,7 +36,6 @@ fn the_eager_limit_is_read_in_every_spelling() {
 #[test]
 fn a_bad_value_names_the_variable_the_value_and_what_is_allowed() {
     let sizes = [
-        "",
         "k",
         "8x",
         "-2",
@@ -49,12 +49,20 @@ fn a_bad_value_names_the_variable_the_value_and_what_is_allowed() {
     let cases: [(&str, &[&str], &str); 8] = [
         (EAGER_MAX_SIZE, &sizes, "at most 1 MiB"),
         (AWS_NAME, &["many"], "at most 1 MiB"),
-        (PEER_TIMEOUT, &["3", "-1s", "1ms", "2d", "soon"], "`3s`"),
+        (
+            PEER_TIMEOUT,
+            &["0.01", "3,5", "1.2.3", "-1s", "1ms", "2d", "soon"],
+            "`3s`",
+        ),
         (table::RAILS, &["0", "5", "two"], "1 to 4"),
-        (table::PROVIDER, &["", "tcp,shm", "^shm"], "one provider"),
+        (table::PROVIDER, &["tcp,shm", "^shm"], "one provider"),
         (table::DEVICES, &["eth0,^ib"], "to exclude"),
         (table::FORCE_WRITE_DONE, &["2"], "`true`"),
-        ("FABWIRE_BOOTSTRAP", &["node", ":1", "a:70000"], "HOST:PORT"),
+        (
+            "FABWIRE_BOOTSTRAP",
+            &["node", ":1", "a:70000", "fd00::1", "tcp://node:1"],
+            "HOST:PORT",
+        ),
     ];
     for (name, texts, allowed) in cases {
         for text in texts {
@@ -80,19 +88,38 @@ fn the_aws_variable_counts_only_when_ours_is_unset() {
 }
 
 #[test]
-fn the_peer_timeout_takes_a_unit_or_never() {
+fn the_peer_timeout_takes_a_unit_bare_seconds_or_a_word() {
     let cases = [
         ("3s", 3000),
         (" 1M 500MS", 60_500),
         ("0", 0),
         ("0s", 0),
         ("Off", 0),
+        ("never", 0),
+        ("120", 120_000),
+        ("0.5", 500),
+        ("on", 30_000),
     ];
     for (text, millis) in cases {
         let expected = (millis > 0).then(|| Duration::from_millis(millis));
         let config = read(&[(PEER_TIMEOUT, text)]).unwrap();
         assert_eq!(config.values().unwrap().peer_timeout, expected, "{text:?}");
     }
+}
+
+#[test]
+fn an_empty_variable_is_unset_and_auto_is_the_default() {
+    let defaults = format!("{:?}", Config::new());
+    for setting in &SETTINGS {
+        for blank in ["", " \r"] {
+            let config = read(&[(setting.name, blank)]).unwrap();
+            assert!(settings(&config).all(|(.., source)| source == Source::Default));
+        }
+        let auto = format!("{:?}", read(&[(setting.name, "auto")]).unwrap());
+        assert_eq!(auto != defaults, setting.is_free_text, "{}", setting.name);
+    }
+    let fallen_back = read(&[(EAGER_MAX_SIZE, ""), (AWS_NAME, "1k")]).unwrap();
+    assert_eq!(fallen_back.values.eager_max_size, 1024);
 }
 
 #[test]
@@ -135,16 +162,32 @@ fn bytes_that_are_not_text_are_refused_and_the_token_is_never_shown() {
 }
 
 #[test]
-fn an_unknown_name_gets_the_nearest_setting() {
+fn an_unknown_name_gets_a_suggestion_only_if_a_setting_is_near() {
     for (name, nearest) in [
         ("FABWIRE_EAGER", EAGER_MAX_SIZE),
         ("FABWIRE_MAX_EAGER_SIZE", EAGER_MAX_SIZE),
         ("FABWIRE_PROVIDR", table::PROVIDER),
         ("FABWIRE_TIMEOUT", PEER_TIMEOUT),
+        ("FABWIRE_EAGER_LIMIT", EAGER_MAX_SIZE),
+        ("FABWIRE_NUM_RAILS", table::RAILS),
+        ("FABWIRE_TOKEN", TOKEN),
         ("fabwire_rails", table::RAILS),
     ] {
         let warning = warning_for(name).unwrap();
         assert!(warning.ends_with(&format!("mean {nearest}?")), "{warning}");
+    }
+    for far in [
+        "",
+        "DEBUG",
+        "HOME",
+        "LOG_LEVEL",
+        "VERSION",
+        "RANKS",
+        "PLUGIN",
+        "É",
+    ] {
+        let warning = warning_for(&format!("FABWIRE_{far}")).unwrap();
+        assert!(warning.ends_with("lists the settings"), "{warning}");
     }
     assert_eq!(warning_for(EAGER_MAX_SIZE), None);
     assert_eq!(warning_for("PATH"), None);

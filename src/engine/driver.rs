@@ -119,7 +119,7 @@ pub(super) fn add(engine: Arc<Shared>) -> Result<()> {
     let driver = Driver::get();
     let mut roster = driver.lock();
     if roster.thread.is_none() {
-        let spawned = (thread::Builder::new().name("fabwire".into())).spawn(|| driver.run());
+        let spawned = crate::thread::spawn("fabwire", || driver.run());
         roster.thread = Some(spawned.map_err(|cause| {
             let message = format!("cannot start the progress thread: {cause}; see `ulimit -u`");
             Error::new(ErrorKind::Exhausted, message)

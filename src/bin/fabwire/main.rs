@@ -85,6 +85,7 @@ impl log::Log for Warnings {
 }
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
+    child::keep_exit_statuses();
     match command {
         Command::Info => info::run(),
         Command::Bench(args) => bench::run(&args),

@@ -7,14 +7,14 @@ use std::fmt;
 use std::io;
 use std::net::{Shutdown, SocketAddr, TcpListener};
 use std::os::unix::net::UnixStream;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 pub(super) use service::Limits;
 use service::Service;
 
 use super::refusal;
 use super::socket::{self, Settings};
-use crate::{Config, Error, Result};
+use crate::{Config, Error, Result, thread};
 
 /// The meeting point of any number of jobs, served by a thread of its own.
 ///
@@ -54,8 +54,9 @@ impl Server {
             let address = listener.local_addr()?;
             let (stop, stopped) = UnixStream::pair()?;
             let service = Service::new(listener, settings, only_job, limits)?;
-            let thread = thread::Builder::new().name("fabwire-boot".into());
-            let thread = Some(thread.spawn(move || service.run(&stopped))?);
+            let thread = Some(thread::spawn("fabwire-boot", move || {
+                service.run(&stopped)
+            })?);
             Ok(Self {
                 address,
                 stop,

@@ -33,7 +33,7 @@ pub struct Method {
 
     /// How long each contender runs each workload in a round
     #[arg(long, value_name = "TIME", default_value = "20ms")]
-    #[arg(value_parser = humantime::parse_duration)]
+    #[arg(value_parser = fabwire::internal::parse_duration)]
     pub duration: Duration,
 
     /// Run exactly this many messages or round trips instead, for strace or callgrind
@@ -43,7 +43,7 @@ pub struct Method {
 
     /// Give up when one step takes this much longer than --duration
     #[arg(long, value_name = "TIME", default_value = "30s")]
-    #[arg(value_parser = humantime::parse_duration)]
+    #[arg(value_parser = fabwire::internal::parse_timeout)]
     pub timeout: Duration,
 }
 

@@ -53,6 +53,12 @@ impl Process {
     /// The answer to the last request, if it comes within `patience`.
     pub fn reply(&mut self, patience: Duration) -> anyhow::Result<Option<Reply>> {
         self.socket.get_ref().set_read_timeout(Some(patience))?;
+        // `read_until` starts the timeout again after each signal, so the wait is a single read.
+        if let Err(error) = self.socket.fill_buf()
+            && let io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted = error.kind()
+        {
+            return Ok(None);
+        }
         match self.socket.read_until(b'\n', &mut self.line) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
             Ok(_) if self.line.ends_with(b"\n") => {

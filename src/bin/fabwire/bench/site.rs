@@ -1,7 +1,5 @@
 //! The fabric that a rank measures, and the environment that leads its workers there.
 
-use std::env;
-
 use anyhow::Result;
 use fabwire::internal::config_values;
 use fabwire::{Config, Device};
@@ -95,5 +93,5 @@ impl Site {
 }
 
 fn is_set(name: &str) -> bool {
-    env::var_os(name).is_some()
+    fabwire::internal::variable(name).is_some()
 }

@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::builder::{PossibleValue, PossibleValuesParser};
+use fabwire::internal::parse_timeout;
 
 use crate::plugin::Plugin;
 use cases::{CASES, Case};
@@ -38,7 +39,7 @@ pub struct Arguments {
     case: Vec<String>,
 
     /// How long a case may take before it counts as hung
-    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_timeout)]
     timeout: Duration,
 
     /// Print JSON instead of a table

@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
+use fabwire::Config;
+use fabwire::internal::{config_values, variable};
 
 use super::Arguments;
 use super::cases::{CASES, Case};
@@ -75,7 +77,7 @@ impl Process {
         command.envs(
             defaults
                 .copied()
-                .filter(|(name, _)| env::var_os(name).is_none()),
+                .filter(|(name, _)| variable(name).is_none()),
         );
         command.stdin(OwnedFd::from(line));
         command
@@ -155,10 +157,18 @@ pub fn remove_shared_memory(pid: u32) {
 
 /// Keeps the traffic on loopback, unless the user chose a device, or a provider that has none.
 fn loopback_settings() -> &'static [(&'static str, &'static str)] {
-    let provider = env::var("FABWIRE_PROVIDER").or_else(|_| env::var("FI_PROVIDER"));
-    let has_loopback = provider.map_or(true, |name| name.to_lowercase().contains("tcp"));
-    let is_chosen = |name| env::var_os(name).is_some();
-    if !has_loopback || is_chosen("FABWIRE_DEVICES") || is_chosen("FI_TCP_IFACE") {
+    // A bad setting is for the plugin to report.
+    let config = Config::from_env().unwrap_or_default();
+    let provider = config_values(&config)
+        .ok()
+        .and_then(|it| it.provider.clone());
+    let provider = provider.or_else(|| variable("FI_PROVIDER")?.into_string().ok());
+    let has_loopback = provider.is_none_or(|name| name.to_lowercase().contains("tcp"));
+    if !has_loopback
+        || variable("FABWIRE_DEVICES")
+            .or(variable("FI_TCP_IFACE"))
+            .is_some()
+    {
         return &[];
     }
     &[
@@ -203,7 +213,7 @@ pub fn supervise(arguments: &Arguments, case: &Case) -> Result<Outcome> {
         let step = Remark::Step.find_all(&output).last().unwrap_or("starting");
         let hung = || (Verdict::Hang, format!("still {step} at the deadline"));
         let (verdict, detail) = verdict.unwrap_or_else(hung);
-        if verdict == Verdict::Crash || env::var_os("NCCL_DEBUG").is_some() {
+        if verdict == Verdict::Crash || variable("NCCL_DEBUG").is_some() {
             for line in output.lines().filter(|line| Remark::is_absent_from(line)) {
                 eprintln!("{} {number}: {line}", case.name);
             }

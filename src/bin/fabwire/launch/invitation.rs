@@ -6,6 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::Context;
 use fabwire::bootstrap::Server;
+use fabwire::internal::variable;
 
 /// Settings that must agree on both hosts. Device names, for one, need not.
 const SHARED_VARIABLES: [&str; 6] = [
@@ -72,7 +73,7 @@ pub fn print(requested: &str, server: &Server, token: &str, ranks: usize) -> any
         _ => requested.rsplit_once(':').unwrap_or_default().0.to_owned(),
     };
     let address = format!("{}:{}", host.trim(), server.address().port());
-    let shared = SHARED_VARIABLES.map(|name| Some((name, env::var(name).ok()?)));
+    let shared = SHARED_VARIABLES.map(|name| Some((name, variable(name)?.into_string().ok()?)));
     let settings: String = (shared.into_iter().flatten())
         .chain([("FABWIRE_BOOTSTRAP_TOKEN", token.to_owned())])
         .map(|(name, value)| format!("{name}={} ", quote(&value)))

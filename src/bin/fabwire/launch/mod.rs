@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use fabwire::Config;
 use fabwire::bootstrap::{Job, Server, Worker};
+use fabwire::internal::parse_timeout;
 
 use copies::Copies;
 pub use invitation::own_address;
@@ -49,7 +50,7 @@ pub struct LaunchArgs {
     job: Option<String>,
 
     /// How long to wait for the other ranks [default: 60s, or 10m with --listen]
-    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", value_parser = parse_timeout)]
     join_timeout: Option<Duration>,
 }
 
