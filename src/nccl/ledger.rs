@@ -2,23 +2,23 @@
 
 use std::ops::Deref;
 use std::path::PathBuf;
-use std::process;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::failure::guard;
 use super::logger;
+use super::per_process::PerProcess;
 use super::stats_file::StatsFile;
 use crate::config::Values;
 use crate::stats::Profile;
 use crate::{Engine, EngineStats};
 
-/// `None` while no stats file was asked for.
-static LEDGER: Mutex<Option<Ledger>> = Mutex::new(None);
-/// The process that the file is about. A forked child inherits the exit hook, and must not write.
-static OWNER: OnceLock<u32> = OnceLock::new();
+/// `None` while no stats file was asked for. A forked child starts over, and so counts only the
+/// engines that it opens itself.
+static LEDGER: PerProcess<Mutex<Option<Ledger>>> = PerProcess::new();
 
 #[derive(Default)]
 struct Ledger {
@@ -69,7 +69,7 @@ pub(super) struct CountedEngine(Arc<Engine>);
 impl CountedEngine {
     pub fn new(engine: Engine) -> Self {
         let engine = Arc::new(engine);
-        if let Some(ledger) = &mut *LEDGER.lock() {
+        if let Some(ledger) = &mut *LEDGER.get().lock() {
             ledger.open.push(engine.clone());
         }
         Self(engine)
@@ -87,8 +87,11 @@ impl Deref for CountedEngine {
 impl Drop for CountedEngine {
     fn drop(&mut self) {
         self.0.close();
-        if let Some(ledger) = &mut *LEDGER.lock() {
-            ledger.open.retain(|engine| !Arc::ptr_eq(engine, &self.0));
+        // An engine that a forked child inherited is not in the child's list.
+        if let Some(ledger) = &mut *LEDGER.get().lock()
+            && let Some(index) = ledger.open.iter().position(|it| Arc::ptr_eq(it, &self.0))
+        {
+            ledger.open.swap_remove(index);
             ledger.closed.add(&self.0);
             // The older versions have no finalize, and Python's workers skip exit hooks.
             if ledger.open.is_empty() {
@@ -103,22 +106,22 @@ pub(super) fn configure(provider: &str, values: &Values) {
     let Some(pattern) = &values.stats_file else {
         return;
     };
-    let mut ledger = LEDGER.lock();
+    let mut ledger = LEDGER.get().lock();
     let ledger = ledger.get_or_insert_default();
     if ledger.pattern != *pattern {
         (ledger.pattern, ledger.written) = (pattern.clone(), None);
     }
     (ledger.provider, ledger.eager_max_size) = (provider.into(), values.eager_max_size);
-    OWNER.get_or_init(|| {
+    static HAS_EXIT_HOOK: AtomicBool = AtomicBool::new(false);
+    if !HAS_EXIT_HOOK.swap(true, Ordering::Relaxed) {
         // SAFETY: the hook is a plain function of a library that is never unloaded.
         unsafe { libc::atexit(write_at_exit) };
-        process::id()
-    });
+    }
 }
 
 /// Writes the file, if there is one and it is out of date.
 pub(super) fn write() {
-    if let Some(ledger) = &mut *LEDGER.lock() {
+    if let Some(ledger) = &mut *LEDGER.get().lock() {
         ledger.write();
     }
 }
@@ -126,8 +129,7 @@ pub(super) fn write() {
 extern "C" fn write_at_exit() {
     guard(|| {
         // The waits are bounded, since a signal handler may call exit on a lock's holder.
-        if OWNER.get() == Some(&process::id())
-            && let Some(mut ledger) = LEDGER.try_lock_for(Duration::from_secs(2))
+        if let Some(mut ledger) = LEDGER.get().try_lock_for(Duration::from_secs(2))
             && let Some(ledger) = &mut *ledger
             && ledger.open.iter().all(|engine| engine.is_reachable())
         {

@@ -4,15 +4,18 @@ use std::collections::VecDeque;
 use std::ffi::{CString, c_int, c_ulong};
 use std::fmt::Display;
 
+use crossbeam::atomic::AtomicCell;
 use parking_lot::Mutex;
 
 use super::abi::{LOG_INFO, LOG_WARN, Logger, SUBSYSTEM_ALL, SUBSYSTEM_INIT, SUBSYSTEM_NET};
+use super::per_process::PerProcess;
 
-static LOGGER: Mutex<Option<Logger>> = Mutex::new(None);
+/// Without a lock, which a fork could leave held.
+static LOGGER: AtomicCell<Option<Logger>> = AtomicCell::new(None);
 
 /// The engine's latest warnings. It logs most failures when they happen, but not all: a peer that
 /// is lost while its channels are idle is no failure until someone uses them.
-static FORWARDED: Mutex<VecDeque<String>> = Mutex::new(VecDeque::new());
+static FORWARDED: PerProcess<Mutex<VecDeque<String>>> = PerProcess::new();
 const REMEMBERED: usize = 64;
 
 struct Forward;
@@ -26,7 +29,7 @@ impl log::Log for Forward {
         match record.level() {
             log::Level::Error | log::Level::Warn => {
                 warn(record.args());
-                let mut forwarded = FORWARDED.lock();
+                let mut forwarded = FORWARDED.get().lock();
                 forwarded.truncate(REMEMBERED - 1);
                 forwarded.push_front(record.args().to_string());
             }
@@ -40,14 +43,14 @@ impl log::Log for Forward {
 
 /// Uses `logger` from now on. A program that links the crate keeps its own `log` logger.
 pub(super) fn install(logger: Option<Logger>) {
-    *LOGGER.lock() = logger;
+    LOGGER.store(logger);
     if log::set_logger(&Forward).is_ok() {
         log::set_max_level(log::LevelFilter::Info);
     }
 }
 
 pub(super) fn engine_logged(text: &str) -> bool {
-    FORWARDED.lock().iter().any(|warning| warning == text)
+    FORWARDED.get().lock().iter().any(|warning| warning == text)
 }
 
 pub(super) fn warn(text: impl Display) {
@@ -60,7 +63,7 @@ pub(super) fn info(text: impl Display) {
 }
 
 fn emit(level: c_int, subsystems: c_ulong, text: &dyn Display) {
-    let Some(logger) = *LOGGER.lock() else { return };
+    let Some(logger) = LOGGER.load() else { return };
     let text = format!("NET/fabwire: {text}").replace('\0', "\\0");
     let text = CString::new(text).unwrap_or_default();
     let (file, format) = (c"fabwire".as_ptr(), c"%s".as_ptr());

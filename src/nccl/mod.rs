@@ -18,6 +18,7 @@ mod gpu_direct;
 mod ledger;
 mod logger;
 mod nic;
+mod per_process;
 mod process;
 mod requests;
 #[cfg_attr(
