@@ -1,6 +1,6 @@
 # Formatters and linters for every language in the repository. Any warning fails.
 
-source "$(dirname "$0")/../lib/setup.sh"
+source "$(dirname "$0")/../lib/rigs.sh"
 cd "$root"
 
 need_build_tools
@@ -12,8 +12,8 @@ fi
 
 files() { git ls-files --cached --others --exclude-standard "$@"; }
 mapfile -t rust < <(files '*.rs')
-mapfile -t shell < <(files .ci/run scripts ':!scripts/lib')
-mapfile -t c < <(files '*.c')
+mapfile -t shell < <(files .ci/run scripts tests/rigs/softefa/run ':!scripts/lib')
+mapfile -t c < <(files '*.c' ':!tests/rigs')
 
 # By file, so that the crates outside this package (fuzz/, tests/dependent) are checked too.
 step 120 "rustfmt" rustfmt --edition 2024 --check "${rust[@]}"
@@ -30,6 +30,8 @@ step 120 "shellcheck, on the shared files" shellcheck --exclude=SC2034 scripts/l
 for file in "${c[@]}"; do
     step 300 "clang-tidy $file" clang-tidy --quiet "$file" -- -Iffi -Wall -Wextra -Werror
 done
+need_rig_tools
+step 900 "clang-tidy, on the rigs" "${make_rigs[@]}" lint
 
 cd examples/pytorch
 step 120 "ruff format" "$cache/linters/bin/ruff" format --no-cache --check

@@ -1,23 +1,12 @@
 # Every test that needs no root, then the matrix: libfabric version, provider and eager limit.
 
-source "$(dirname "$0")/../lib/suites.sh"
+source "$(dirname "$0")/../lib/efa.sh"
 cd "$root"
 
-failures=()
-
-# check_leg VERSION PROVIDER LIMIT [REMARK]: one line if it passes, the whole log if not.
+# check_leg VERSION PROVIDER LIMIT [REMARK]
 check_leg() {
-    local title="libfabric $1, $2, eager limit $3${4:+, $4}" log=$scratch/leg.log began=$SECONDS
     use_leg "$1" "$2" "$3"
-    : >"$log"
-    if run_leg "$log"; then
-        awk -v title="$title" -v seconds=$((SECONDS - began)) '/^test result: ok/ { passed += $4 }
-            END { printf "ok      %s: %d tests in %d s\n", title, passed, seconds }' "$log"
-    else
-        cat "$log"
-        echo "FAILED  $title"
-        failures+=("$title")
-    fi
+    report_leg "libfabric $1, $2, eager limit $3${4:+, $4}" run_leg
 }
 
 run_matrix() {
@@ -27,6 +16,16 @@ run_matrix() {
         for provider in "${PROVIDERS[@]}"; do
             for eager in 0 1 default; do check_leg "$version" "$provider" "$eager"; done
         done
+    done
+}
+
+# `test-efa` has the other versions and kinds of device.
+run_efa_legs() {
+    local version eager
+    for version in "${versions[@]}"; do
+        [[ $version == 1.22.0 || $version == 2.0.0 ]] || continue
+        build_efa_suites
+        for eager in default 0; do check_efa_leg "$version" efa "$eager"; done
     done
 }
 
@@ -43,15 +42,17 @@ need_build_tools
 if (($#)); then
     choose_libfabrics "$@"
     run_matrix
+    run_efa_legs
 else
     choose_libfabrics system "${LIBFABRIC_VERSIONS[@]}"
     use_libfabric system
     step 2400 "cargo test, on the system's libfabric" \
         env "${libfabric[@]}" cargo test --locked --no-fail-fast
     run_matrix
+    run_efa_legs
     [[ " ${versions[*]} " != *" 1.22.0 "* ]] || run_upstream_bindings
 fi
 
 report_untested
-((${#failures[@]} == 0)) || die "these legs failed:$(printf '\n  %s' "${failures[@]}")"
+require_no_failed_leg
 say "all tests passed on libfabric: ${versions[*]}"

@@ -6,7 +6,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 PROVIDERS=(tcp 'tcp;ofi_rxm' shm)
 
 # A developer's own settings must not change what a leg means.
-unset "${!FABWIRE_@}" OFI_NCCL_EAGER_MAX_SIZE FI_PROVIDER FI_TCP_IFACE
+unset "${!FABWIRE_@}" OFI_NCCL_EAGER_MAX_SIZE FI_PROVIDER FI_TCP_IFACE "${!SOFTEFA_@}" "${!SOFTCUDA_@}"
 
 declare -A suite
 cargo_options=()
@@ -50,6 +50,27 @@ run_leg() {
     shift
     run_suite "$log" 300 "$@" env "${leg[@]}" "${suite[engine]}" &&
         run_suite "$log" 300 "$@" env "${leg[@]}" "${suite[plugin]}" matrix_
+}
+
+failed_legs=()
+
+# report_leg TITLE FUNCTION [ARGUMENT...]: calls FUNCTION with a log file before its arguments.
+# Prints one line if it passes, and the whole log if not.
+report_leg() {
+    local title=$1 log=$scratch/leg.log began=$SECONDS
+    : >"$log"
+    if "$2" "$log" "${@:3}"; then
+        awk -v title="$title" -v seconds=$((SECONDS - began)) '/^test result: ok/ { passed += $4 }
+            END { printf "ok      %s: %s%d s\n", title, passed ? passed " tests in " : "", seconds }' "$log"
+    else
+        cat "$log"
+        echo "FAILED  $title"
+        failed_legs+=("$title")
+    fi
+}
+
+require_no_failed_leg() {
+    ((${#failed_legs[@]} == 0)) || die "these failed:$(printf '\n  %s' "${failed_legs[@]}")"
 }
 
 # build_c_client FILE: the C program that moves data through every version of the plugin's table.
