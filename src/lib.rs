@@ -80,8 +80,10 @@ pub mod internal {
         parse_size, parse_timeout, settings, variable,
     };
     pub use crate::fabric::{Bare, PassedOver, passed_over};
+    pub use crate::fabric::{NcclVariable, NicGroup, nic_groups, universe_size};
     pub use crate::fabric::{Platform, Variable, wanted_variables};
     pub use crate::nccl::abi;
+    pub use crate::nccl::launch_script::nccl_variables;
     pub use crate::nccl::stats_file::{SizeRange, StatsFile};
     pub use crate::nccl::tables::linked_table;
     pub use crate::stats::SizeClass;

@@ -27,7 +27,7 @@ fn provider() -> String {
 fn on_device(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(rig("softefa-run"));
     command.arg(program);
-    if provider() == "efa-direct" || fabwire::libfabric_version() < (2, 1) {
+    if provider() == "efa-direct" || fabwire::libfabric_version() < (2, 4) {
         command.env_remove("FABWIRE_PROVIDER");
     }
     command

@@ -15,7 +15,7 @@ fn info(variables: &[(&str, &str)]) -> Outcome {
     let mut command = Command::new(env!("CARGO_BIN_EXE_fabwire"));
     for (name, _) in std::env::vars_os() {
         let text = name.to_string_lossy();
-        if ["FABWIRE_", "FI_", "OFI_NCCL_"]
+        if ["FABWIRE_", "FI_", "OFI_NCCL_", "NCCL_"]
             .iter()
             .any(|prefix| text.starts_with(prefix))
         {
@@ -70,6 +70,11 @@ fn the_provider_and_interface_variables_are_obeyed() {
         (&[("FI_PROVIDER", "shm")][..], "shm shm "),
         (&[("FI_PROVIDER", "shm"), lo], "shm shm "),
         (&[("FABWIRE_PROVIDER", "shm"), lo], "shm shm "),
+        (&[("FABWIRE_DEVICES", "shm")], "shm shm "),
+        (
+            &[("FI_PROVIDER", "tcp"), ("NCCL_SOCKET_IFNAME", "lo")],
+            "lo tcp",
+        ),
         (&[("FI_PROVIDER", "tcp"), ("FI_TCP_IFACE", "lo")], "lo tcp"),
         (&[("FI_PROVIDER", "tcp;ofi_rxm"), lo], "lo tcp;ofi_rxm "),
         (
@@ -97,6 +102,21 @@ fn what_does_not_exist_is_an_error_that_lists_what_does() {
         (
             &[("FABWIRE_DEVICES", "nic7")],
             ["FABWIRE_DEVICES=nic7", "lo"],
+        ),
+        (
+            &[("FI_PROVIDER", "tcp"), ("NCCL_SOCKET_IFNAME", "nic7")],
+            ["NCCL_SOCKET_IFNAME=nic7", "lo"],
+        ),
+        (
+            &[("FI_PROVIDER", "^tcp,net,udp,sockets,shm,sm2,efa,verbs")],
+            ["FI_PROVIDER=^tcp", "none"],
+        ),
+        (
+            &[
+                ("FABWIRE_PROVIDER", "verbs"),
+                ("FI_VERBS_DEVICE_NAME", "nic7"),
+            ],
+            ["FI_VERBS_DEVICE_NAME=nic7", "tcp"],
         ),
         (
             &[("FABWIRE_EAGER_MAX_SIZE", "lots")],

@@ -6,7 +6,8 @@ source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 PROVIDERS=(tcp 'tcp;ofi_rxm' shm)
 
 # A developer's own settings must not change what a leg means.
-unset "${!FABWIRE_@}" OFI_NCCL_EAGER_MAX_SIZE FI_PROVIDER FI_TCP_IFACE "${!SOFTEFA_@}" "${!SOFTCUDA_@}"
+unset "${!FABWIRE_@}" OFI_NCCL_EAGER_MAX_SIZE "${!FI_@}" "${!SOFTEFA_@}" "${!SOFTCUDA_@}" \
+    NCCL_SOCKET_IFNAME NCCL_SOCKET_FAMILY NCCL_IB_HCA OFI_NCCL_EXCLUDE_TCP_IF
 
 declare -A suite
 cargo_options=()

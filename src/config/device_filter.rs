@@ -1,24 +1,43 @@
-//! Lists of device names in the syntax of `NCCL_SOCKET_IFNAME`.
+//! Lists of device names in the syntax of `NCCL_SOCKET_IFNAME` and `NCCL_IB_HCA`.
 
 /// `[^][=]name[,name...]`: `^` turns the whole list into exclusions, and `=` makes every name
-/// exact instead of a prefix. A name may end in `:PORT`, as in `NCCL_IB_HCA`.
+/// exact instead of a prefix. A name may end in `:PORT`.
 #[derive(Debug)]
-pub(crate) struct DeviceFilter<'a> {
+pub(crate) struct DeviceFilter {
     excludes: bool,
     exact: bool,
-    entries: Vec<(&'a str, Option<u32>)>,
+    entries: Vec<String>,
 }
 
-impl<'a> DeviceFilter<'a> {
-    pub fn parse(text: &'a str) -> Option<Self> {
-        let strip = |text: &'a str, mark| match text.trim_start().strip_prefix(mark) {
-            Some(rest) => (true, rest),
-            None => (false, text),
+impl DeviceFilter {
+    /// Reads a list of our own, which is refused if an entry could never match.
+    ///
+    /// It also takes the names that the plugin gives NCCL, such as `eth0+eth1@tcp`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut filter = Self::parse_as_nccl(text)?;
+        let names = filter.entries.iter().flat_map(|entry| {
+            let members = entry.split_once('@').map(|(members, _)| members.split('+'));
+            members.map_or(vec![entry.as_str()], Iterator::collect)
+        });
+        filter.entries = names.map(str::to_owned).collect();
+        let is_stray = |c: char| c.is_whitespace() || "^=*".contains(c);
+        let can_match = |entry: &String| {
+            !(entry.is_empty() || entry.starts_with(':') || entry.contains(is_stray))
         };
+        filter.entries.iter().all(can_match).then_some(filter)
+    }
+
+    /// Reads a list that NCCL reads too, and so refuses nothing that NCCL takes. A list without
+    /// names is `None`.
+    pub fn parse_as_nccl(text: &str) -> Option<Self> {
+        fn strip(text: &str, mark: char) -> (bool, &str) {
+            let rest = text.trim_start().strip_prefix(mark);
+            (rest.is_some(), rest.unwrap_or(text))
+        }
         let (excludes, text) = strip(text, '^');
         let (exact, text) = strip(text, '=');
         let entries = text.split(',').map(str::trim).filter(|e| !e.is_empty());
-        let entries: Vec<_> = entries.map(parse_entry).collect::<Option<_>>()?;
+        let entries: Vec<_> = entries.map(str::to_owned).collect();
         (!entries.is_empty()).then_some(Self {
             excludes,
             exact,
@@ -31,52 +50,90 @@ impl<'a> DeviceFilter<'a> {
         !self.excludes
     }
 
-    /// Whether this port of this device may be used.
-    pub fn admits(&self, name: &str, port: u32) -> bool {
-        let listed = self.entries.iter().any(|&(wanted, wanted_port)| {
-            let fits = name == wanted || !self.exact && name.starts_with(wanted);
-            fits && wanted_port.is_none_or(|wanted| wanted == port)
-        });
-        listed != self.excludes
+    /// Whether the list asks for `name` in full, and not just by a prefix.
+    pub fn spells_out(&self, name: &str) -> bool {
+        self.includes() && self.entries.iter().any(|entry| entry == name)
     }
-}
 
-fn parse_entry(entry: &str) -> Option<(&str, Option<u32>)> {
-    let (name, port) = match entry.split_once(':') {
-        Some((name, port)) => (name, Some(port.parse().ok()?)),
-        None => (entry, None),
-    };
-    // A mark in the middle of the list would silently match nothing.
-    let is_stray = |c: char| c.is_whitespace() || "^=*".contains(c);
-    (!name.is_empty() && !name.contains(is_stray)).then_some((name, port))
+    /// Whether a device may be used. With a `port` of `None`, any port in the list fits.
+    ///
+    /// An address alias such as `eth0:1` looks like a port, so an entry that is among the names
+    /// of the `present` devices is taken as a name.
+    pub fn admits(&self, name: &str, port: Option<u32>, present: &[String]) -> bool {
+        let fits = |wanted: &str| name == wanted || !self.exact && name.starts_with(wanted);
+        let is_listed = self.entries.iter().any(|entry| {
+            if present.contains(entry) {
+                return fits(entry);
+            }
+            // From NCCL 2.30, a rail and a plane may follow the port.
+            let mut fields = entry.split(':');
+            let device = fields.next().filter(|device| !device.is_empty());
+            let wanted_port = fields.next().filter(|port| !port.is_empty());
+            let ports = wanted_port.zip(port);
+            device.is_some_and(fits)
+                && ports.is_none_or(|(wanted, port)| wanted.parse() == Ok(port))
+        });
+        is_listed != self.excludes
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn admitted(list: &str) -> Vec<&'static str> {
-        let filter = DeviceFilter::parse(list).unwrap();
-        let names = ["eth1", "eth10", "ib0", "docker0"].into_iter();
-        names.filter(|name| filter.admits(name, 1)).collect()
+    fn admitted(filter: Option<DeviceFilter>, port: Option<u32>) -> String {
+        let present = ["eth1", "eth1:1", "eth1:web", "eth10", "ib0"].map(String::from);
+        let filter = filter.unwrap();
+        let mut names = present.to_vec();
+        names.retain(|name| filter.admits(name, port, &present));
+        names.join(" ")
     }
 
     #[test]
     fn lists_read_as_nccl_reads_them() {
-        assert_eq!(admitted("eth"), ["eth1", "eth10"]);
-        assert_eq!(admitted("eth1, ib,"), ["eth1", "eth10", "ib0"]);
-        assert_eq!(admitted("=eth1,ib"), ["eth1"]);
-        assert_eq!(admitted("^docker,eth1"), ["ib0"]);
-        assert_eq!(admitted("^=eth1,docker"), ["eth10", "ib0", "docker0"]);
-        assert_eq!(admitted("ib0:1,eth:2"), ["ib0"]);
+        for (list, expected) in [
+            ("eth10", "eth10"),
+            ("eth1, ib,", "eth1 eth1:1 eth1:web eth10 ib0"),
+            ("=eth1,ib", "eth1"),
+            ("^docker,eth1", "ib0"),
+            ("^=eth1,ib", "eth1:1 eth1:web eth10 ib0"),
+            ("ib0:1,eth:2", "ib0"),
+            ("ib0:1:3:0,eth10::1", "eth10 ib0"),
+        ] {
+            assert_eq!(admitted(DeviceFilter::parse(list), Some(1)), expected);
+        }
     }
 
     #[test]
-    fn lists_that_could_match_nothing_are_refused() {
+    fn any_name_that_is_printed_selects_its_device() {
+        for (list, expected) in [
+            ("=eth1:1", "eth1:1"),
+            ("eth1:web", "eth1:web"),
+            ("^eth1:1,ib0", "eth1 eth1:web eth10"),
+            ("=eth1+eth10@tcp", "eth1 eth10"),
+            ("=eth1:gone", ""),
+        ] {
+            assert_eq!(admitted(DeviceFilter::parse(list), Some(1)), expected);
+        }
+    }
+
+    #[test]
+    fn our_own_list_is_refused_if_it_could_match_nothing() {
         for list in [
-            "", "^", "=,", "eth,^ib", "=^eth", "eth*", "a b", "ib0:x", ":1",
+            "", "^", "=,", "eth,^ib", "=^eth", "eth*", "a b", ":1", "@tcp",
         ] {
             assert!(DeviceFilter::parse(list).is_none(), "{list:?}");
+        }
+    }
+
+    #[test]
+    fn a_list_that_nccl_takes_is_not_refused() {
+        for (list, expected) in [
+            ("^eth,^ib", "ib0"),
+            ("=eth1,=ib0", "eth1"),
+            ("ib0:7,eth*,:1", "ib0"),
+        ] {
+            assert_eq!(admitted(DeviceFilter::parse_as_nccl(list), None), expected);
         }
     }
 }

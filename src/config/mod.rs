@@ -61,6 +61,8 @@ pub struct Values {
     pub peer_timeout: Option<Duration>,
     /// Whether to do without remote CQ data even where it works.
     pub force_write_done: bool,
+    /// `None` leaves it to the provider and the platform.
+    pub ordered_writes: Option<bool>,
     /// With `%h` and `%p` not yet expanded. `Some` turns profiling on.
     pub stats_file: Option<PathBuf>,
     /// `HOST:PORT`.
@@ -78,6 +80,7 @@ impl Default for Values {
             rails: None,
             peer_timeout: Some(DEFAULT_PEER_TIMEOUT),
             force_write_done: false,
+            ordered_writes: None,
             stats_file: None,
             bootstrap: None,
             bootstrap_token: None,
@@ -148,8 +151,8 @@ impl Config {
         self.built(table::DEVICES)
     }
 
-    /// How many endpoints, from 1 to 4, carry an engine's traffic. Each takes the next best
-    /// device; when the devices run out they are used again.
+    /// How many endpoints, from 1 to 4, carry an engine's traffic. Each takes the next
+    /// nearest NIC; when the devices run out they are used again.
     pub fn rails(mut self, count: usize) -> Self {
         self.values.rails = Some(count);
         self.built(table::RAILS)

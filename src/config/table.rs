@@ -10,6 +10,7 @@ pub(super) const DEVICES: &str = "FABWIRE_DEVICES";
 pub(super) const RAILS: &str = "FABWIRE_RAILS";
 pub(super) const PEER_TIMEOUT: &str = "FABWIRE_PEER_TIMEOUT";
 pub(super) const FORCE_WRITE_DONE: &str = "FABWIRE_FORCE_WRITE_DONE";
+pub(super) const ORDERED_WRITES: &str = "FABWIRE_ORDERED_WRITES";
 pub(super) const STATS_FILE: &str = "FABWIRE_STATS_FILE";
 pub(super) const BOOTSTRAP: &str = "FABWIRE_BOOTSTRAP";
 pub(super) const BOOTSTRAP_TOKEN: &str = "FABWIRE_BOOTSTRAP_TOKEN";
@@ -46,7 +47,13 @@ const PLAIN: Setting = Setting {
     show: |_| None,
 };
 
-pub(super) const SETTINGS: [Setting; 9] = [
+const SWITCH: &str = "`1`, `on`, `true` or `yes`; `0`, `off`, `false` or `no`";
+
+fn on_or_off(is_on: bool) -> String {
+    if is_on { "on" } else { "off" }.into()
+}
+
+pub(super) const SETTINGS: [Setting; 10] = [
     Setting {
         name: EAGER_MAX_SIZE,
         fallback: Some("OFI_NCCL_EAGER_MAX_SIZE"),
@@ -99,9 +106,18 @@ pub(super) const SETTINGS: [Setting; 9] = [
     Setting {
         name: FORCE_WRITE_DONE,
         help: "whether a \"done\" message ends each rendezvous even where remote CQ data works",
-        allowed: "`1`, `on`, `true` or `yes`; `0`, `off`, `false` or `no`",
+        allowed: SWITCH,
         parse: |text, values| parse::switch(text).map(|on| values.force_write_done = on),
-        show: |values| Some(if values.force_write_done { "on" } else { "off" }.into()),
+        show: |values| Some(on_or_off(values.force_write_done)),
+        ..PLAIN
+    },
+    Setting {
+        name: ORDERED_WRITES,
+        help: "whether the NCCL plugin takes each aligned 128 bytes of a write to land in order",
+        allowed: SWITCH,
+        unset: "automatic",
+        parse: |text, values| parse::switch(text).map(|on| values.ordered_writes = Some(on)),
+        show: |values| values.ordered_writes.map(on_or_off),
         ..PLAIN
     },
     Setting {

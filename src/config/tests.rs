@@ -46,7 +46,7 @@ fn a_bad_value_names_the_variable_the_value_and_what_is_allowed() {
         "é",
         "17179869184g",
     ];
-    let cases: [(&str, &[&str], &str); 8] = [
+    let cases: [(&str, &[&str], &str); 9] = [
         (EAGER_MAX_SIZE, &sizes, "at most 1 MiB"),
         (AWS_NAME, &["many"], "at most 1 MiB"),
         (
@@ -58,6 +58,7 @@ fn a_bad_value_names_the_variable_the_value_and_what_is_allowed() {
         (table::PROVIDER, &["tcp,shm", "^shm"], "one provider"),
         (table::DEVICES, &["eth0,^ib"], "to exclude"),
         (table::FORCE_WRITE_DONE, &["2"], "`true`"),
+        (table::ORDERED_WRITES, &["128"], "`true`"),
         (
             "FABWIRE_BOOTSTRAP",
             &["node", ":1", "a:70000", "fd00::1", "tcp://node:1"],

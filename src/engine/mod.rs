@@ -61,14 +61,14 @@ impl Drop for Owner {
 
 impl Engine {
     /// Opens an engine on the best device that `config` allows. With several rails it takes
-    /// the best few, and repeats them if there are too few.
+    /// its nearest neighbours in the PCI tree too, and repeats them if there are too few.
     ///
     /// # Errors
     /// A bad setting, no usable device, or a limit of the system. The message says which.
     pub fn open(config: &Config) -> Result<Self> {
         let devices = Device::discover(config)?;
         let rails = config.values()?.rails.unwrap_or(1);
-        Self::open_on(&devices[..rails.min(devices.len())], config)
+        Self::open_on(&crate::fabric::best_rails(&devices, rails), config)
     }
 
     /// Opens an engine with a rail on each of 1 to 4 devices of one provider. If `config` sets

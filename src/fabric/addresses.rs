@@ -7,6 +7,7 @@ use super::failure::{check, require_descriptors};
 use super::info::Info;
 use super::interface::{MAX_ADDRESS_LEN, Operation, PeerAddress, Suspect};
 use super::objects::Objects;
+use super::policy;
 use super::provider::Family;
 use super::shm::{self, Mailbox, Membership, Owner};
 use super::socket::{self, Probe};
@@ -20,6 +21,8 @@ const DESCRIPTORS_FOR_A_PEER: usize = 2;
 pub(super) struct Addresses {
     own: Vec<u8>,
     are_sockets: bool,
+    /// Our interface's number, for peers with link-local IPv6 addresses.
+    scope: u32,
     /// On shm only.
     membership: Option<Membership>,
     /// On shm 1.17 every send spins on a lock that the peer holds while it polls. If the peer
@@ -61,6 +64,7 @@ impl Addresses {
         let own = name.0[..len].to_vec();
         Ok(Self {
             are_sockets: info.uses_socket_addresses(),
+            scope: socket::scope_of(&own, &info.device_name()),
             membership: Membership::join(&own),
             watches_owners: provider.family == Family::Shm && super::libfabric_version() < (1, 22),
             own,
@@ -97,12 +101,23 @@ impl Addresses {
 
     pub fn insert(&mut self, objects: &Objects, address: &[u8]) -> Result<PeerAddress> {
         if !self.is_well_formed(address) {
-            let why = format!(
-                "is not of the same kind as ours, {}",
-                self.describe(&self.own)
-            );
+            let is_ipv6 = |address| socket::decode(address).map(|at| at.is_ipv6());
+            let cure = match is_ipv6(address).zip(is_ipv6(&self.own)) {
+                Some((theirs, ours)) if theirs != ours && self.are_sockets => format!(
+                    ". Set {} to AF_INET6 or AF_INET on all hosts, or choose other devices with \
+                     FABWIRE_DEVICES",
+                    policy::family_variable(&objects.provider)
+                ),
+                _ => String::new(),
+            };
+            let own = self.describe(&self.own);
+            let why = format!("is not of the same kind as ours, {own}{cure}");
             return Err(self.refuse(ErrorKind::InvalidHandle, address, &why));
         }
+        let address = &match self.are_sockets {
+            true => socket::with_scope(address, self.scope),
+            false => address.to_vec(),
+        }[..];
         self.evict(objects, |mailbox| mailbox.is_closed(None));
         let known = self.by_bytes.get(address);
         if let Some((&id, entry)) = known.and_then(|id| Some((id, self.entries.get_mut(id)?))) {

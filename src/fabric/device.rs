@@ -8,8 +8,10 @@ use super::discovery;
 use super::info::Info;
 use super::interface::MemoryKind;
 use super::objects::Objects;
+use super::platform::Platform;
 use super::provider::Family;
 use super::selection::Candidate;
+use super::sysfs::Hardware;
 use crate::config::Config;
 use crate::error::Result;
 
@@ -20,7 +22,7 @@ pub struct Device(Arc<Inner>);
 struct Inner {
     candidate: Candidate,
     info: Info,
-    trial: OnceLock<Trial>,
+    trial: OnceLock<Result<Trial>>,
 }
 
 /// What only an open endpoint can tell.
@@ -35,8 +37,9 @@ impl Device {
     /// The devices that the settings choose, the best first. They share one provider, and there
     /// is at least one.
     ///
-    /// By default RDMA providers come before tcp, and loopback, container bridges and `shm` are
-    /// left out while any other device exists.
+    /// By default RDMA providers come before tcp, and tunnels, container bridges, loopback and
+    /// `shm` are left out while any other device exists. So is a device on which no endpoint
+    /// opens. Unless `config` lists devices, `NCCL_SOCKET_IFNAME` and `NCCL_IB_HCA` are obeyed.
     ///
     /// # Errors
     /// [`ErrorKind::NoDevice`](crate::ErrorKind::NoDevice) lists the providers or devices that
@@ -94,34 +97,52 @@ impl Device {
         }
     }
 
-    /// Whether each aligned 128 bytes of a write become visible in order, as LL128 needs.
+    /// Whether each aligned 128 bytes of a write become visible in order, as LL128 needs. The
+    /// user's `setting` counts first, then what the provider reports or the platform is known for.
     #[cfg_attr(
         not(feature = "nccl"),
         allow(dead_code, reason = "only the plugin asks")
     )]
-    pub(crate) fn writes_in_order(&self) -> bool {
+    pub(crate) fn writes_in_order(&self, setting: Option<bool>) -> bool {
         let family = self.0.candidate.provider.family;
-        matches!(family, Family::Efa | Family::Verbs) && self.trial().writes_in_order
+        setting.unwrap_or_else(|| {
+            matches!(family, Family::Efa | Family::Verbs) && self.trial().writes_in_order
+        })
+    }
+
+    /// Fails if no endpoint opens on it.
+    pub(super) fn try_open(&self) -> Result<()> {
+        self.run_trial().clone().map(drop)
+    }
+
+    /// Spares this device a trial endpoint: it can do what `twin`, a NIC of its model, can.
+    pub(super) fn copy_trial(&self, twin: &Self) {
+        self.0.trial.get_or_init(|| twin.run_trial().clone());
     }
 
     fn trial(&self) -> Trial {
-        *self
-            .0
-            .trial
-            .get_or_init(|| match Objects::open(&self.0.info) {
-                Ok(objects) => {
-                    let capabilities = objects.provider.capabilities(objects.reported());
-                    Trial {
-                        cuda: capabilities.cuda,
-                        dmabuf: capabilities.dmabuf,
-                        writes_in_order: objects.writes_in_order,
-                    }
-                }
-                Err(error) => {
-                    log::warn!("{} is taken to have host memory only: {error}", self.name());
-                    Trial::default()
-                }
+        self.run_trial().clone().unwrap_or_default()
+    }
+
+    fn run_trial(&self) -> &Result<Trial> {
+        self.0.trial.get_or_init(|| {
+            let objects = Objects::open(&self.0.info)?;
+            let capabilities = objects.provider.capabilities(objects.reported());
+            Ok(Trial {
+                cuda: capabilities.cuda,
+                dmabuf: capabilities.dmabuf,
+                writes_in_order: objects.writes_in_order
+                    || Platform::of_this_host().is_some_and(|it| it.orders(&objects.provider)),
             })
+        })
+    }
+
+    pub(super) fn candidate(&self) -> &Candidate {
+        &self.0.candidate
+    }
+
+    pub(super) fn hardware(&self) -> &Hardware {
+        &self.0.candidate.hardware
     }
 
     pub(super) fn info(&self) -> &Info {

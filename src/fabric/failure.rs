@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_int};
 use std::fs::File;
 
 use super::provider::{Family, Provider};
-use super::sys;
+use super::{sys, universe};
 use crate::error::{Error, ErrorKind, Result};
 
 /// Opening an endpoint takes about this many descriptors at once. A failed attempt gives them
@@ -80,10 +80,7 @@ fn explain(provider: &Provider, call: &str, code: c_int, limits: Limits) -> Erro
         return Error::new(ErrorKind::Exhausted, message);
     }
     if (provider.family, call, code) == (Family::Verbs, "fi_enable", libc::EINVAL) {
-        let message = format!(
-            "{what}. The completion queue may be larger than the device allows: it grows with \
-             FI_UNIVERSE_SIZE (1024 by default), so set that to the number of peers, such as 16"
-        );
+        let message = format!("{what}. {}", universe::advice());
         return Error::new(ErrorKind::System, message);
     }
     let kind = match code {

@@ -17,6 +17,7 @@ mod objects;
     allow(dead_code, reason = "partly for the plugin and the command")
 )]
 mod platform;
+mod policy;
 mod provider;
 mod selection;
 mod shm;
@@ -27,10 +28,18 @@ mod sys;
 mod sysfs;
 #[cfg(test)]
 mod tests;
+#[cfg_attr(
+    not(feature = "cli"),
+    allow(dead_code, reason = "partly for the plugin and the command")
+)]
+mod topology;
+mod universe;
 
 #[cfg(feature = "cli")]
 pub use bare::Bare;
 pub use device::Device;
+#[cfg(feature = "nccl")]
+pub(crate) use discovery::device_variables;
 #[cfg(feature = "cli")]
 pub use discovery::{PassedOver, passed_over};
 pub(crate) use endpoint::Endpoint;
@@ -43,6 +52,13 @@ pub(crate) use interface::{
     Posted, Registration, Remote, Signal, Suspect,
 };
 #[cfg(feature = "nccl")]
-pub use platform::Platform;
+pub(crate) use platform::EFA_FORK_SAFE;
+#[cfg(feature = "nccl")]
+pub use platform::{Platform, Variable, wanted_variables};
+#[cfg(feature = "nccl")]
+pub use policy::NcclVariable;
+pub(crate) use topology::best_rails;
+#[cfg(feature = "nccl")]
+pub use topology::{NicGroup, nic_groups};
 #[cfg(feature = "cli")]
-pub use platform::{Variable, wanted_variables};
+pub use universe::universe_size;

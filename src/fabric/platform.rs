@@ -7,6 +7,7 @@ use std::sync::LazyLock;
 
 use super::provider::{Family, Provider};
 use super::sysfs::Sysfs;
+use super::universe::universe_size;
 
 /// A kind of host that needs more than its devices report.
 #[derive(Debug, PartialEq)]
@@ -19,7 +20,7 @@ pub struct Platform {
     pub latency_us: f32,
     /// Whether EFA's writes suit LL and LL128 here although the NIC does not report 128-byte
     /// order. It withholds that report only because it may deliver a payload twice.
-    pub has_unreported_write_order: bool,
+    has_unreported_write_order: bool,
     /// Whether the hypervisor hides the PCIe switches, so that NCCL declines GPUDirect unless a
     /// topology file describes them.
     pub hides_switches: bool,
@@ -62,7 +63,7 @@ const HOPPER: &[Variable] = &[
 /// Where two GPUs share a PCIe switch, each should keep to one of its two groups of NICs.
 const ONE_DEVICE_FOR_A_GPU: &[Variable] = &[variable("NCCL_NETDEVS_POLICY", "max:1", SLOWER)];
 
-pub(super) const EFA_FORK_SAFE: Variable = variable(
+pub(crate) const EFA_FORK_SAFE: Variable = variable(
     "FI_EFA_FORK_SAFE",
     "1",
     "a fork aborts the process on kernels before 5.13",
@@ -147,6 +148,11 @@ impl Platform {
         *FOUND
     }
 
+    /// Whether the writes of `provider` suit LL and LL128 here, whatever the NIC reports.
+    pub(super) fn orders(&self, provider: &Provider) -> bool {
+        self.has_unreported_write_order && provider.family == Family::Efa
+    }
+
     fn find(sysfs: &Sysfs) -> Option<&'static Self> {
         let product = sysfs.product_name();
         let is_ours = |start: &&str| product.starts_with(start);
@@ -156,9 +162,13 @@ impl Platform {
     }
 }
 
-/// The variables that NCCL wants on this host's platform, and then those that `provider` wants.
+/// The variables that NCCL wants on this host's platform, and then those that `provider` and the
+/// host's devices want.
 pub fn wanted_variables(provider: Option<&str>) -> Vec<Variable> {
-    variables_for(Platform::of_this_host(), provider)
+    let mut variables = variables_for(Platform::of_this_host(), provider);
+    // Where this is needed and unset, verbs is passed over, so another provider is no excuse.
+    variables.extend(universe_size());
+    variables
 }
 
 fn variables_for(platform: Option<&Platform>, provider: Option<&str>) -> Vec<Variable> {
@@ -173,16 +183,13 @@ fn variables_for(platform: Option<&Platform>, provider: Option<&str>) -> Vec<Var
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
-
     use super::*;
+    use crate::fabric::sysfs::tree::Tree;
 
     fn platform(product: &str) -> Option<&'static Platform> {
-        let root = tempfile::tempdir().unwrap();
-        let folder = root.path().join("devices/virtual/dmi/id");
-        fs::create_dir_all(&folder).unwrap();
-        fs::write(folder.join("product_name"), format!("{product}\n")).unwrap();
-        Platform::find(&Sysfs::at(root.path()))
+        let tree = Tree::new();
+        tree.write("devices/virtual/dmi/id", &[("product_name", product)]);
+        Platform::find(&tree.sysfs())
     }
 
     #[test]
@@ -198,7 +205,9 @@ mod tests {
         ] {
             let found = platform(product).expect(product);
             assert_eq!(found.latency_us, latency_us, "{product}");
-            assert_eq!(found.has_unreported_write_order, is_exception, "{product}");
+            let orders = |provider| found.orders(&Provider::new(provider));
+            assert_eq!(orders("efa-direct"), is_exception, "{product}");
+            assert!(!orders("tcp"), "{product}");
             assert_eq!(variables_for(Some(found), None).len(), variables);
         }
         for product in ["DGXH100", "p50", ""] {

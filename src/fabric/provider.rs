@@ -70,6 +70,12 @@ impl Provider {
         matches!(self.family, Family::Efa | Family::Verbs | Family::Cxi)
     }
 
+    /// Whether its devices are the kernel's network interfaces.
+    pub fn uses_interfaces(&self) -> bool {
+        let core = self.name.split(';').next();
+        self.family == Family::Tcp || matches!(core, Some("udp" | "sockets"))
+    }
+
     fn is_rxm(&self) -> bool {
         self.name.ends_with(";ofi_rxm")
     }

@@ -3,9 +3,9 @@
 use std::cmp::Reverse;
 use std::net::IpAddr;
 
+use super::policy::Policy;
 use super::provider::{Family, Provider};
-use super::sysfs::Hardware;
-use crate::config::DeviceFilter;
+use super::sysfs::{Hardware, Role};
 
 /// One address of one device.
 #[derive(Clone, Debug)]
@@ -16,62 +16,79 @@ pub(super) struct Candidate {
     pub hardware: Hardware,
 }
 
-/// How far a device leads, the farthest first.
+/// How surely a device leads to the other hosts of a job, the surest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Reach {
     Routable,
+    /// An address that is on no link. It is the host's own where all its NICs are unnumbered.
+    Unattached,
     LinkLocal,
+    Tunnel,
     Bridge,
     Loopback,
     Down,
-}
-
-/// What the user asked for.
-#[derive(Default)]
-pub(super) struct Policy<'a> {
-    /// `FABWIRE_DEVICES`.
-    pub devices: Option<DeviceFilter<'a>>,
-    /// `FI_TCP_IFACE`. libfabric offers loopback beside it in some versions, which would turn a
-    /// misspelt name into a job that cannot leave its host.
-    pub tcp_interface: Option<String>,
-    /// Whether shm was asked for by name.
-    pub wants_shm: bool,
 }
 
 /// The outcome for one provider. Each device appears once.
 pub(super) struct Selection<T> {
     /// The best first.
     pub chosen: Vec<(Candidate, T)>,
-    /// With the reason.
-    pub passed_over: Vec<(Candidate, &'static str)>,
+    pub passed_over: Vec<(Candidate, Objection)>,
+}
+
+/// Why a device is not used.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Objection {
+    /// A clause.
+    pub reason: String,
+    /// Whether the device was wanted, and failed.
+    pub is_failure: bool,
 }
 
 impl Candidate {
     fn reach(&self) -> Reach {
-        match self.address {
-            _ if self.hardware.is_down => Reach::Down,
-            // RDMA connection managers resolve link-local addresses, and offer loopback for any NIC.
-            _ if self.provider.is_rdma() => Reach::Routable,
-            Some(address) if address.is_loopback() => Reach::Loopback,
-            _ if self.hardware.is_container_bridge => Reach::Bridge,
+        let of_address = match self.address {
+            _ if self.hardware.is_down => return Reach::Down,
+            Some(address) if address.is_loopback() => return Reach::Loopback,
+            // RDMA connection managers resolve link-local addresses.
+            _ if self.provider.is_rdma() => return Reach::Routable,
             Some(address) if is_link_local(address) => Reach::LinkLocal,
             _ => Reach::Routable,
-        }
+        };
+        of_address.max(match self.hardware.role {
+            Role::Nic => Reach::Routable,
+            Role::Unattached => Reach::Unattached,
+            Role::Tunnel => Reach::Tunnel,
+            Role::ContainerBridge => Reach::Bridge,
+        })
     }
 
     /// Lower is better. It must come out the same on equal hosts, whose rails pair up by position.
-    fn rank(&self) -> impl Ord + use<> {
-        let address = self
-            .address
-            .map(|a| (a.is_loopback(), is_link_local(a), a.is_ipv6()));
-        let speed = Reverse(self.hardware.speed_mbps);
+    fn rank(&self, policy: &Policy) -> impl Ord + use<> {
+        let wants_ipv6 = policy.wants_ipv6(&self.provider) == Some(true);
+        // verbs also lists each port's native InfiniBand address, on which rxm seldom opens.
+        let address = match self.address {
+            Some(address) => (
+                false,
+                is_link_local(address),
+                address.is_ipv6() != wants_ipv6,
+            ),
+            None => (true, false, false),
+        };
         (
             self.reach(),
-            speed,
+            !policy.spells_out(self),
+            Reverse(self.hardware.speed_mbps),
             address,
             self.name.len(),
             self.name.clone(),
         )
+    }
+
+    /// Whether this is an address alias of `other`, as `eth0:1` is of `eth0`.
+    fn is_alias_of(&self, other: &Self) -> bool {
+        let interface = self.name.split_once(':').map(|(interface, _)| interface);
+        interface == Some(&other.name)
     }
 }
 
@@ -82,53 +99,104 @@ fn is_link_local(address: IpAddr) -> bool {
     }
 }
 
-impl Policy<'_> {
-    pub fn select<T>(&self, mut offers: Vec<(Candidate, T)>) -> Selection<T> {
-        offers.sort_by_cached_key(|(candidate, _)| candidate.rank());
-        let (mut chosen, mut passed_over) = (Vec::<(Candidate, T)>::new(), Vec::new());
-        let mut seen = std::collections::HashSet::new();
+impl<T> Selection<T> {
+    /// Takes each device at its best address that `try_open` accepts.
+    pub fn new(
+        policy: &Policy,
+        mut offers: Vec<(Candidate, T)>,
+        mut try_open: impl FnMut(&T) -> Result<(), String>,
+    ) -> Self {
+        let names = |keep: &dyn Fn(&Candidate) -> bool| -> Vec<String> {
+            let kept = offers.iter().filter(|(candidate, _)| keep(candidate));
+            kept.map(|(candidate, _)| candidate.name.clone()).collect()
+        };
+        let (present, in_family) = (names(&|_| true), names(&|it| policy.allows_address(it)));
+        offers.retain(|(it, _)| policy.allows_address(it) || !in_family.contains(&it.name));
+        offers.sort_by_cached_key(|(candidate, _)| candidate.rank(policy));
+
+        let mut this = Self {
+            chosen: Vec::new(),
+            passed_over: Vec::new(),
+        };
+        // The surest reach of a wanted device that turned out to be of no use.
+        let mut lost = Reach::Down;
         for (candidate, offer) in offers {
-            if !seen.insert(candidate.name.clone()) {
+            let is_same = |other: &Candidate| other.name == candidate.name;
+            if this.chosen.iter().any(|(other, _)| is_same(other)) {
                 continue;
             }
-            let best = chosen.first().map(|(best, _)| best.reach());
-            match self.objection(&candidate, best) {
-                Some(reason) => passed_over.push((candidate, reason)),
-                None => chosen.push((candidate, offer)),
+            let (reason, is_failure) = match this.unwanted(policy, &candidate, &present, lost) {
+                Some(reason) => (reason, false),
+                None if !policy.allows_address(&candidate)
+                    && !policy.insists(&candidate.provider) =>
+                {
+                    lost = lost.min(candidate.reach());
+                    ("it has no address of the NCCL_SOCKET_FAMILY".into(), false)
+                }
+                None => match try_open(&offer) {
+                    Ok(()) => {
+                        this.passed_over.retain(|(other, _)| !is_same(other));
+                        this.chosen.push((candidate, offer));
+                        continue;
+                    }
+                    Err(error) => {
+                        lost = lost.min(candidate.reach());
+                        (format!("no endpoint opens on it: {error}"), true)
+                    }
+                },
+            };
+            if !this.passed_over.iter().any(|(other, _)| is_same(other)) {
+                this.passed_over
+                    .push((candidate, Objection { reason, is_failure }));
             }
         }
-        Selection {
-            chosen,
-            passed_over,
-        }
+        this
     }
 
-    fn objection(&self, candidate: &Candidate, best: Option<Reach>) -> Option<&'static str> {
-        let family = candidate.provider.family;
-        if family == Family::Shm && self.wants_shm {
+    /// Why `candidate` is not wanted beside the devices that were chosen before it.
+    fn unwanted(
+        &self,
+        policy: &Policy,
+        candidate: &Candidate,
+        present: &[String],
+        lost: Reach,
+    ) -> Option<String> {
+        let (provider, reach) = (&candidate.provider, candidate.reach());
+        if provider.family == Family::Shm && policy.wants_shm {
             return None;
         }
-        let interface = self
-            .tcp_interface
-            .as_ref()
-            .filter(|_| family == Family::Tcp);
-        if interface.is_some_and(|name| *name != candidate.name) {
-            return Some("FI_TCP_IFACE names another interface");
+        if let Some(variable) = policy.excluded_by(candidate, present) {
+            return Some(format!("{variable} leaves it out"));
         }
-        if let Some(filter) = &self.devices {
-            if !filter.admits(&candidate.name, candidate.hardware.port) {
-                return Some("FABWIRE_DEVICES leaves it out");
-            }
-            if filter.includes() {
-                return None;
-            }
+        // A prefix such as `mlx5` also covers the ports that have no cable or no address.
+        let is_cut_off = reach == Reach::Down || reach == Reach::Loopback && provider.is_rdma();
+        let is_named = match is_cut_off {
+            true => policy.insists(provider) && policy.spells_out(candidate),
+            false => policy.is_explicit(provider),
+        };
+        if is_named {
+            return None;
         }
-        match candidate.reach() {
-            Reach::Down if interface.is_none() => Some("its link is down"),
-            reach if best.is_none_or(|best| best == reach) => None,
-            Reach::LinkLocal => Some("it has only a link-local address"),
-            Reach::Bridge => Some("it is a container bridge"),
-            _ => Some("it is loopback, and another device leads further"),
+        let mut chosen = self.chosen.iter().map(|(chosen, _)| chosen);
+        if let Some(interface) = chosen.clone().find(|it| candidate.is_alias_of(it)) {
+            return Some(format!("it is another address of {}", interface.name));
         }
+        let is_best = match chosen.next() {
+            Some(best) => best.reach() == reach,
+            // Settling for less than a NIC would make a job that cannot leave its host.
+            None => lost > Reach::Tunnel || reach <= Reach::Tunnel,
+        };
+        let reason = match reach {
+            Reach::Down => "its link is down",
+            Reach::Loopback if provider.is_rdma() => "its interface has no IP address",
+            Reach::Routable => return None,
+            _ if is_best => return None,
+            Reach::Unattached => "its address is on no link",
+            Reach::LinkLocal => "it has only a link-local address",
+            Reach::Tunnel => "it is a tunnel or an overlay, and a NIC comes first",
+            Reach::Bridge => "it is a container bridge",
+            Reach::Loopback => "it is loopback, and another device leads further",
+        };
+        Some(reason.into())
     }
 }

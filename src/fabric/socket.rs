@@ -1,10 +1,13 @@
 //! Socket addresses, and the probe that tells whether a tcp peer still listens.
 
+use std::ffi::CString;
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, SocketAddrV6};
 use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
+
+const SCOPE_OFFSET: usize = std::mem::offset_of!(libc::sockaddr_in6, sin6_scope_id);
 
 /// Reads a `sockaddr_in` or `sockaddr_in6`. The bytes may be garbage.
 pub(super) fn decode(bytes: &[u8]) -> Option<SocketAddr> {
@@ -15,10 +18,46 @@ pub(super) fn decode(bytes: &[u8]) -> Option<SocketAddr> {
     match i32::from(u16::from_ne_bytes(field(bytes, 0)?)) {
         libc::AF_INET => Some((field::<4>(bytes, 4)?, port).into()),
         libc::AF_INET6 => {
-            let scope = u32::from_ne_bytes(field(bytes, 24)?);
+            let scope = u32::from_ne_bytes(field(bytes, SCOPE_OFFSET)?);
             Some(SocketAddrV6::new(field::<16>(bytes, 8)?.into(), port, 0, scope).into())
         }
         _ => None,
+    }
+}
+
+/// Fails if this host may not use `address` as its own. Other failures are left to the provider.
+pub(super) fn try_bind(address: SocketAddr) -> Result<(), String> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None);
+    match socket.and_then(|socket| socket.bind(&address.into())) {
+        Err(error)
+            if matches!(
+                error.raw_os_error(),
+                Some(libc::EADDRNOTAVAIL | libc::EAFNOSUPPORT)
+            ) =>
+        {
+            Err(format!("{} cannot be bound: {error}", address.ip()))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// `address` as this host must write it. The scope of a link-local IPv6 address is the number of
+/// an interface, and a peer's number means nothing here.
+pub(super) fn with_scope(address: &[u8], scope: u32) -> Vec<u8> {
+    let mut bytes = address.to_vec();
+    if matches!(decode(address), Some(SocketAddr::V6(at)) if at.ip().is_unicast_link_local()) {
+        bytes[SCOPE_OFFSET..][..4].copy_from_slice(&scope.to_ne_bytes());
+    }
+    bytes
+}
+
+/// The scope of the link-local addresses that an endpoint at `own`, on `device`, can reach.
+pub(super) fn scope_of(own: &[u8], device: &str) -> u32 {
+    match (decode(own), CString::new(device)) {
+        (Some(SocketAddr::V6(own)), _) if own.scope_id() != 0 => own.scope_id(),
+        // SAFETY: the name is a C string.
+        (Some(SocketAddr::V6(_)), Ok(name)) => unsafe { libc::if_nametoindex(name.as_ptr()) },
+        _ => 0,
     }
 }
 

@@ -1,4 +1,5 @@
-//! A device as NCCL sees it, physical or fused, and its properties in each version's layout.
+//! A device as NCCL sees it, and its properties in each version's layout. It is a group of NICs,
+//! or several groups that NCCL has fused.
 
 use std::ffi::{CString, c_int};
 use std::os::unix::ffi::OsStrExt;
@@ -9,7 +10,7 @@ use super::abi::{
     PropertiesV7, PropertiesV8, PropertiesV9, PropertiesV11, PropertiesV12,
 };
 use super::gpu_direct::{self, Abilities, Offer};
-use crate::fabric::Platform;
+use crate::fabric::{NicGroup, Platform};
 use crate::{Device, MemoryKind};
 
 /// The longest message whose size `test` can report.
@@ -19,7 +20,7 @@ const MAX_NAME_LEN: usize = 240;
 
 pub(super) struct Nic {
     pub name: CString,
-    /// The physical devices that it stands for, by NCCL's numbers. Never empty.
+    /// The devices that it stands for, by NCCL's numbers: itself, unless NCCL fused it.
     pub members: Vec<usize>,
     /// What its engines are opened on.
     pub rails: Vec<Device>,
@@ -29,39 +30,30 @@ pub(super) struct Nic {
 }
 
 impl Nic {
-    /// Describes `members` of `devices`, under a name that none of `others` has. If `rail_count`
-    /// asks for more rails than there are members, the devices after the first are added.
+    /// Describes `group`, under a name that none of `others` has. `ordered_writes` is the setting.
     pub fn new(
-        devices: &[Device],
+        group: NicGroup,
         members: Vec<usize>,
-        rail_count: Option<usize>,
         others: &[&Self],
+        ordered_writes: Option<bool>,
     ) -> Self {
-        let first = &devices[members[0]];
-        let following = (members[0]..devices.len()).chain(0..members[0]);
-        let rails: Vec<_> = (members.iter().copied())
-            .chain(following.filter(|index| !members.contains(index)))
-            .take(rail_count.unwrap_or(members.len()))
-            .map(|index| devices[index].clone())
-            .collect();
+        let (first, rails) = (&group.members[0], &group.rails);
         let all_support = |kind| rails.iter().all(|rail| rail.supports(kind));
         let abilities = Abilities {
             cuda: all_support(MemoryKind::Cuda),
             dma_buf: all_support(MemoryKind::DmaBuf { fd: -1, offset: 0 }),
-            writes_in_order: rails.iter().all(Device::writes_in_order),
+            writes_in_order: rails.iter().all(|it| it.writes_in_order(ordered_writes)),
         };
-        let names: Vec<_> = members.iter().map(|&each| devices[each].name()).collect();
+        let names: Vec<_> = group.members.iter().map(Device::name).collect();
         let is_taken = |name: &CString| others.iter().any(|other| other.name == *name);
         let pci_path = first.pci_path().map(|path| path.as_os_str().as_bytes());
         Self {
             name: unique_name(&names, first.provider(), is_taken),
             offer: gpu_direct::offer(abilities, env::var("NCCL_PROTO").ok().as_deref()),
             pci_path: pci_path.and_then(|path| CString::new(path).ok()),
-            speed_mbps: (members.iter().take(rails.len()))
-                .filter_map(|&each| devices[each].speed_mbps())
-                .sum(),
+            speed_mbps: group.speed_mbps(),
             members,
-            rails,
+            rails: group.rails,
         }
     }
 

@@ -11,8 +11,9 @@ use super::abi::{Opaque, PTR_HOST};
 use super::context::{Context, Scope};
 use super::failure::misuse;
 use super::nic::Nic;
-use super::{ledger, logger};
-use crate::config::{MAX_RAILS, Values};
+use super::{environment, launch_script, ledger, logger};
+use crate::config::Values;
+use crate::fabric::{NcclVariable, NicGroup, nic_groups};
 use crate::{Config, Device, Error, ErrorKind, Result};
 
 /// The most devices that NCCL takes, fused ones included.
@@ -20,7 +21,9 @@ const MAX_NICS: usize = 128;
 
 pub(super) static PROCESS: Mutex<Process> = Mutex::new(Process {
     devices: Vec::new(),
+    groups: Vec::new(),
     rail_count: None,
+    ordered_writes: None,
     nics: Vec::new(),
     counted: 0,
     contexts: Vec::new(),
@@ -31,8 +34,11 @@ pub(super) static PROCESS: Mutex<Process> = Mutex::new(Process {
 pub(super) struct Process {
     /// Found by the first `init` that succeeds, because NCCL keeps their numbers.
     devices: Vec<Device>,
+    /// What NCCL takes for the physical devices.
+    groups: Vec<NicGroup>,
     rail_count: Option<usize>,
-    /// One for each device, then the fused ones. They are leaked: NCCL keeps their strings.
+    ordered_writes: Option<bool>,
+    /// One for each group, then the fused ones. They are leaked: NCCL keeps their strings.
     nics: Vec<&'static Nic>,
     /// How many of them `devices` reports. When NCCL starts over it takes all of those for
     /// physical, so fused ones then stop being counted. They stay usable, for an NCCL that did
@@ -52,9 +58,17 @@ impl Process {
         let values = config.values()?;
         if self.devices.is_empty() {
             self.discover(&config)?;
+            let provider = self.devices[0].provider();
+            if let Some(warning) = environment::warning(provider, scope) {
+                logger::warn(warning);
+            }
+            let variables = launch_script::nccl_variables(&config, provider)?;
+            for line in variables.iter().filter_map(NcclVariable::complaint) {
+                logger::info(line);
+            }
         }
         if self.contexts.is_empty() {
-            self.counted = self.devices.len();
+            self.counted = self.groups.len();
         }
         self.announce(values);
         ledger::configure(self.devices[0].provider(), values);
@@ -73,32 +87,37 @@ impl Process {
     }
 
     fn discover(&mut self, config: &Config) -> Result<()> {
-        self.rail_count = config.values()?.rails;
+        let values = config.values()?;
+        (self.rail_count, self.ordered_writes) = (values.rails, values.ordered_writes);
         self.devices = Device::discover(config)?;
+        self.groups = nic_groups(&self.devices, self.rail_count);
         // Leave room for as many fused devices.
-        self.devices.truncate(MAX_NICS / 2);
-        for index in 0..self.devices.len() {
-            self.append(vec![index]);
+        self.groups.truncate(MAX_NICS / 2);
+        for (number, group) in self.groups.clone().into_iter().enumerate() {
+            self.append(group, vec![number]);
         }
         if self.nics.iter().any(|nic| nic.offer.withheld) {
             logger::warn(format_args!(
-                "GPUDirect is off: provider {} does not write 128 bytes in order, which NCCL's LL \
-                 and LL128 protocols need. Set NCCL_PROTO=Simple on all ranks to turn it on",
+                "GPUDirect is off: provider {} is not known to write 128 bytes in order, which \
+                 NCCL's LL and LL128 protocols need. Set NCCL_PROTO=Simple on all ranks to turn it \
+                 on, or FABWIRE_ORDERED_WRITES=on if you know that it does",
                 self.devices[0].provider()
             ));
         }
         Ok(())
     }
 
-    fn append(&mut self, members: Vec<usize>) {
-        let nic = Nic::new(&self.devices, members, self.rail_count, &self.nics);
+    fn append(&mut self, group: NicGroup, members: Vec<usize>) {
+        let nic = Nic::new(group, members, &self.nics, self.ordered_writes);
         self.nics.push(Box::leak(Box::new(nic)));
     }
 
     /// Logs the start-up line, unless an earlier communicator logged the same.
     fn announce(&mut self, values: &Values) {
         let (major, minor) = crate::libfabric_version();
-        let names: Vec<_> = self.devices.iter().map(Device::name).collect();
+        let names: Vec<_> = (self.groups.iter())
+            .map(|group| Vec::from_iter(group.members.iter().map(Device::name)).join("+"))
+            .collect();
         let gpu_direct = self
             .nics
             .iter()
@@ -153,17 +172,21 @@ impl Process {
 
     /// Gives the number of the device that is made of these physical ones.
     pub fn fuse(&mut self, numbers: &[c_int]) -> Result<c_int> {
-        let physical = self.devices.len();
+        let physical = self.groups.len();
         let refuse = |why: String| {
             let message = format!("cannot fuse the devices {numbers:?}: {why}");
             Err(Error::new(ErrorKind::Config, message))
         };
-        if !(1..=MAX_RAILS).contains(&numbers.len()) {
-            return refuse(format!("a device has 1 to {MAX_RAILS} rails"));
-        }
         let members: Vec<_> = numbers.iter().map(|&number| number as usize).collect();
         if members.iter().any(|&member| member >= physical) {
             return refuse(format!("there are {physical} physical devices"));
+        }
+        let nics = members
+            .iter()
+            .flat_map(|&member| &self.groups[member].members);
+        let nics: Vec<_> = nics.cloned().collect();
+        if let Some(why) = NicGroup::objection(&nics) {
+            return refuse(why + ". Each stays usable on its own");
         }
 
         let candidates = physical..self.nics.len().min(self.counted + 1);
@@ -176,7 +199,7 @@ impl Process {
         }
         if known.is_none() {
             self.nics.truncate(number);
-            self.append(members);
+            self.append(NicGroup::new(&self.devices, nics, self.rail_count), members);
         }
         self.counted = self.counted.max(number + 1);
         Ok(number as c_int)

@@ -38,7 +38,7 @@ impl Network {
             host.ip("link set lo up");
             network.plug_in(index);
         }
-        (0..count).for_each(|host| network.await_carrier(host));
+        (0..count).for_each(|host| network.await_carrier(host, INTERFACE));
         network
     }
 
@@ -57,6 +57,11 @@ impl Network {
         command
     }
 
+    /// Runs `ip` on a host.
+    pub fn ip(&self, host: usize, arguments: &str) {
+        self.hosts[host].ip(arguments);
+    }
+
     /// Pulls a host's cable: packets vanish in both directions, and no connection is reset.
     pub fn unplug(&self, host: usize) {
         self.switch.ip(&format!("link set port{host} down"));
@@ -68,9 +73,9 @@ impl Network {
     }
 
     /// The kernel reports a carrier up to a second late, and libfabric skips a link without one.
-    fn await_carrier(&self, host: usize) {
+    pub fn await_carrier(&self, host: usize, interface: &str) {
         let deadline = Instant::now() + Duration::from_secs(30);
-        let query = format!("link show {INTERFACE}");
+        let query = format!("link show dev {interface}");
         while !self.hosts[host].ip(&query).contains("state UP") {
             assert!(Instant::now() < deadline, "host {host} has no carrier");
             thread::sleep(Duration::from_millis(10));

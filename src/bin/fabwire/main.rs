@@ -84,8 +84,30 @@ impl log::Log for Warnings {
     fn flush(&self) {}
 }
 
+/// Lets verbs start on a device with short queues. Only a program can do that for itself, so the
+/// user is told what other programs need.
+fn set_universe_size() {
+    let is_unset = |name| std::env::var_os(name).is_none_or(|value| value.is_empty());
+    if let Some(it) = fabwire::internal::universe_size().filter(|it| is_unset(it.name)) {
+        // SAFETY: no other thread has been started.
+        unsafe { std::env::set_var(it.name, it.value) };
+        let (name, value, without) = (it.name, it.value, it.without);
+        let message = format!(
+            "using {name}={value}, since otherwise {without}. Other programs need it too, and \
+             `fabwire run` sets it"
+        );
+        complain("note", message);
+    }
+}
+
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     child::keep_exit_statuses();
+    if matches!(
+        command,
+        Command::Info | Command::Bench(_) | Command::Tune(_) | Command::Check(_)
+    ) {
+        set_universe_size();
+    }
     match command {
         Command::Info => info::run(),
         Command::Bench(args) => bench::run(&args),

@@ -1,23 +1,18 @@
 //! Device properties and the choice among devices, on sysfs trees made for the test.
 
-use std::fs;
-use std::os::unix::fs::symlink;
-use std::path::PathBuf;
-
-use tempfile::TempDir;
-
 use super::*;
-use crate::Config;
+use crate::fabric::sysfs::tree::Tree;
+use crate::{Config, ErrorKind};
 
 const BRIDGE: &str = "devices/pci0000:00/0000:00:01.0";
 
 /// Two Ethernet NICs, a bond and a host bridge on them, a NIC that is down, what Docker makes,
-/// and three RDMA devices.
-struct Host(TempDir);
+/// tunnels, and three RDMA devices.
+struct Host(Tree);
 
 impl Host {
     fn new() -> Self {
-        let host = Self(TempDir::new().unwrap());
+        let host = Self(Tree::new());
         let mac = ("address", "02:00:00:00:00:01");
         host.add("net/eth0", "0000:01:00.0/virtio3", &[mac, ("speed", "-1")]);
         host.add(
@@ -30,14 +25,39 @@ impl Host {
             "0000:03:00.0",
             &[("speed", "400000"), ("operstate", "down")],
         );
-        host.add("net/lo", "", &[("address", "00:00:00:00:00:00")]);
+        host.add(
+            "net/lo",
+            "",
+            &[("address", "00:00:00:00:00:00"), ("type", "772")],
+        );
+        host.add("net/vpn", "", &[("type", "65534"), ("speed", "10000")]);
+        host.add("net/tap", "", &[("type", "1"), ("tun_flags", "0x1002")]);
+        host.add(
+            "net/overlay",
+            "",
+            &[("uevent", "DEVTYPE=vxlan\nINTERFACE=overlay")],
+        );
+        host.add("net/dummy0", "", &[("flags", "0x83")]);
+        host.add(
+            "net/ipvlan0",
+            "",
+            &[("flags", "0x83"), ("iflink", "2"), ("ifindex", "7")],
+        );
+        host.add("net/cilium_host", "", &[]);
         host.add("net/veth9", "", &[("speed", "10000")]);
         host.add("net/docker0", "", &[]);
-        for (upper, lower) in [("bond0", "eth1"), ("br0", "bond0"), ("br-5f2a", "veth9")] {
+        for (upper, lower) in [
+            ("bond0", "eth1"),
+            ("br0", "bond0"),
+            ("br-5f2a", "veth9"),
+            ("overlay", "eth1"),
+            ("br-ov", "overlay"),
+        ] {
             host.add(&format!("net/{upper}"), "", &[]);
-            let link = host.path(&format!("class/net/{upper}/lower_{lower}"));
-            symlink(format!("../{lower}"), link).unwrap();
+            let link = format!("class/net/{upper}/lower_{lower}");
+            host.0.link(&link, &format!("class/net/{lower}"));
         }
+        host.add("net/br-ov", "", &[("bridge/stp_state", "0")]);
         host.add("net/br0", "", &[("bridge/stp_state", "0")]);
         host.add("net/br-5f2a", "", &[("bridge/stp_state", "0")]);
         let second_port_up = [
@@ -56,31 +76,22 @@ impl Host {
         host
     }
 
-    fn path(&self, path: &str) -> PathBuf {
-        self.0.path().canonicalize().unwrap().join(path)
-    }
-
     fn add(&self, class_and_name: &str, device: &str, files: &[(&str, &str)]) {
-        let folder = self.path("class").join(class_and_name);
-        fs::create_dir_all(&folder).unwrap();
-        for (file, text) in files {
-            fs::create_dir_all(folder.join(file).parent().unwrap()).unwrap();
-            fs::write(folder.join(file), format!("{text}\n")).unwrap();
-        }
-        if !device.is_empty() {
-            fs::create_dir_all(self.path(BRIDGE).join(device)).unwrap();
-            symlink(format!("../../../{BRIDGE}/{device}"), folder.join("device")).unwrap();
-        }
+        let below_bridge = format!("{BRIDGE}/{device}");
+        let device = if device.is_empty() { "" } else { &below_bridge };
+        self.0.add(class_and_name, device, files);
     }
 
     fn sysfs(&self) -> Sysfs {
-        Sysfs::at(self.0.path())
+        self.0.sysfs()
     }
 
-    /// What `policy` makes of offers written as `NAME@ADDRESS`.
-    fn choose(&self, policy: &Policy, provider: &str, offers: &str) -> String {
+    /// What `variables` make of offers written as `NAME@ADDRESS`. No endpoint opens on an offer
+    /// that ends in `!`.
+    fn select<'a>(&self, variables: &str, provider: &str, offers: &'a str) -> Selection<&'a str> {
         let offers = offers.split(' ').map(|offer| {
-            let (name, address) = offer.split_once('@').unwrap_or((offer, ""));
+            let written = offer.trim_end_matches('!');
+            let (name, address) = written.split_once('@').unwrap_or((written, ""));
             let candidate = Candidate {
                 name: name.into(),
                 provider: Provider::new(provider),
@@ -89,21 +100,34 @@ impl Host {
             };
             (candidate, offer)
         });
-        let chosen = policy.select(offers.collect()).chosen.into_iter();
+        let try_open = |offer: &&str| match offer.ends_with('!') {
+            true => Err("fi_endpoint failed".into()),
+            false => Ok(()),
+        };
+        Selection::new(&policy(variables), offers.collect(), try_open)
+    }
+
+    fn choose(&self, variables: &str, provider: &str, offers: &str) -> String {
+        let chosen = self.select(variables, provider, offers).chosen.into_iter();
         chosen.map(|(_, offer)| offer).collect::<Vec<_>>().join(" ")
     }
 }
 
+/// The policy of variables written as `NAME=VALUE NAME=VALUE`.
+fn policy(variables: &str) -> Policy {
+    let lookup = |name: &str| {
+        let mut settings = variables.split(' ').filter_map(|each| each.split_once('='));
+        settings.find_map(|(set, value)| (set == name).then(|| value.to_owned()))
+    };
+    let values = Values {
+        devices: lookup("FABWIRE_DEVICES"),
+        ..Values::default()
+    };
+    Policy::new(&values, lookup)
+}
+
 const EVERY_INTERFACE: &str = "lo@::1 lo@127.0.0.1 docker0@172.17.0.1 veth9@fe80::9 eth0@fe80::1 \
                                eth0@fd00::1 eth0@192.0.2.1 eth1@192.0.2.2 eth2@192.0.2.3";
-
-fn listing(list: &str) -> Policy<'_> {
-    let devices = DeviceFilter::parse(list);
-    Policy {
-        devices,
-        ..Policy::default()
-    }
-}
 
 #[test]
 fn properties_come_from_sysfs() {
@@ -112,9 +136,10 @@ fn properties_come_from_sysfs() {
         let hardware = host.sysfs().hardware(name);
         (hardware.pci_path, hardware.port, hardware.speed_mbps)
     };
-    let pci = |function| Some(host.path(BRIDGE).join(function));
+    let pci = |function| Some(host.0.path(BRIDGE).join(function));
     assert_eq!(facts("eth0"), (pci("0000:01:00.0"), 1, None));
     assert_eq!(facts("eth1"), (pci("0000:02:00.1"), 2, Some(100_000)));
+    assert_eq!(facts("eth1:web"), facts("eth1"));
     assert_eq!(facts("br0"), (pci("0000:02:00.1"), 1, None));
     assert_eq!(facts("mlx4_0"), (pci("0000:04:00.0"), 2, Some(2500)));
     assert_eq!(facts("cxi0"), (pci("0000:06:00.0"), 1, None));
@@ -129,77 +154,203 @@ fn properties_come_from_sysfs() {
 
 #[test]
 fn by_default_each_routable_nic_appears_once_with_ipv4_and_the_fastest_first() {
-    let chosen = Host::new().choose(&Policy::default(), "tcp", EVERY_INTERFACE);
+    let chosen = Host::new().choose("", "tcp", EVERY_INTERFACE);
     assert_eq!(chosen, "eth1@192.0.2.2 eth0@192.0.2.1");
 }
 
 #[test]
 fn a_bridge_or_loopback_is_taken_only_when_nothing_leads_further() {
     let host = Host::new();
-    let choose = |offers| host.choose(&Policy::default(), "tcp", offers);
+    let choose = |offers| host.choose("", "tcp", offers);
     assert_eq!(choose("br-5f2a@172.18.0.1 br0@192.0.2.1"), "br0@192.0.2.1");
     assert_eq!(
         choose("lo@127.0.0.1 docker0@172.17.0.1"),
         "docker0@172.17.0.1"
     );
     assert_eq!(choose("eth2@192.0.2.3 lo@::1 lo@127.0.0.1"), "lo@127.0.0.1");
+    assert_eq!(host.choose("", "verbs", "mlx5_0 mlx4_0"), "mlx4_0");
+}
+
+#[test]
+fn tunnels_and_overlays_come_after_any_nic() {
+    let host = Host::new();
+    for other in [
+        "vpn",
+        "tap",
+        "overlay",
+        "br-ov",
+        "cilium_host",
+        "dummy0",
+        "lo:vip",
+        "eth0:1",
+    ] {
+        let choose = |nic| host.choose("", "tcp", &format!("{other}@10.8.0.1 {nic}"));
+        assert_eq!(choose("eth0@192.0.2.1"), "eth0@192.0.2.1", "{other}");
+        assert_eq!(choose("lo@127.0.0.1"), format!("{other}@10.8.0.1"));
+    }
+    let choose = |offers| host.choose("", "tcp", offers);
+    assert_eq!(choose("vpn@10.8.0.1 eth0@fe80::1"), "eth0@fe80::1");
     assert_eq!(
-        host.choose(&Policy::default(), "verbs", "mlx5_0 mlx4_0"),
-        "mlx4_0"
+        choose("dummy0@10.8.0.1 ipvlan0@192.0.2.1"),
+        "ipvlan0@192.0.2.1"
     );
 }
 
 #[test]
 fn the_users_list_wins_over_the_default() {
     let host = Host::new();
-    let choose = |list| host.choose(&listing(list), "tcp", EVERY_INTERFACE);
+    let choose = |list| host.choose(&format!("FABWIRE_DEVICES={list}"), "tcp", EVERY_INTERFACE);
     assert_eq!(choose("lo,eth0"), "eth0@192.0.2.1 lo@127.0.0.1");
     assert_eq!(choose("docker"), "docker0@172.17.0.1");
     assert_eq!(choose("^=eth1"), "eth0@192.0.2.1");
+    assert_eq!(choose("eth,eth0"), "eth0@192.0.2.1 eth1@192.0.2.2");
+    assert_eq!(choose("eth2"), "eth2@192.0.2.3");
     assert_eq!(choose("=eth"), "");
 
-    let mut policy = listing("lo");
-    assert_eq!(host.choose(&policy, "shm", "shm"), "");
-    policy.wants_shm = true;
-    assert_eq!(host.choose(&policy, "shm", "shm"), "shm");
+    assert_eq!(host.choose("FABWIRE_DEVICES=lo", "shm", "shm"), "");
+    assert_eq!(
+        host.choose("FABWIRE_DEVICES=lo FI_PROVIDER=shm", "shm", "shm"),
+        "shm"
+    );
 }
 
 #[test]
-fn fi_tcp_iface_never_falls_back_to_loopback() {
+fn nccls_variables_choose_interfaces_below_our_own_and_libfabrics() {
     let host = Host::new();
-    let choose = |name: &str| {
-        let tcp_interface = Some(name.into());
-        let policy = Policy {
-            tcp_interface,
-            ..Policy::default()
-        };
-        host.choose(&policy, "tcp;ofi_rxm", EVERY_INTERFACE)
+    for (variables, expected) in [
+        ("NCCL_SOCKET_IFNAME=eth0", "eth0@192.0.2.1"),
+        ("NCCL_SOCKET_IFNAME=docker,eth2", "docker0@172.17.0.1"),
+        ("NCCL_SOCKET_IFNAME=^eth1,^docker", "eth0@192.0.2.1"),
+        ("NCCL_SOCKET_IFNAME=ib", ""),
+        (
+            "NCCL_SOCKET_IFNAME= NCCL_IB_HCA=mlx5",
+            "eth1@192.0.2.2 eth0@192.0.2.1",
+        ),
+        ("OFI_NCCL_EXCLUDE_TCP_IF=eth,eth1", "eth0@192.0.2.1"),
+        (
+            "OFI_NCCL_EXCLUDE_TCP_IF=eth1 NCCL_SOCKET_IFNAME=eth",
+            "eth0@192.0.2.1",
+        ),
+        (
+            "NCCL_SOCKET_IFNAME=eth1 FABWIRE_DEVICES=^eth1",
+            "eth0@192.0.2.1",
+        ),
+        ("NCCL_SOCKET_IFNAME=eth1 FI_TCP_IFACE=lo", "lo@127.0.0.1"),
+        ("FI_TCP_IFACE=eht0", ""),
+        ("NCCL_SOCKET_FAMILY=AF_INET6", "eth0@fd00::1"),
+        ("NCCL_SOCKET_FAMILY=AF_INET6 NCCL_SOCKET_IFNAME=eth1", ""),
+        (
+            "NCCL_SOCKET_FAMILY=AF_INET6 FABWIRE_DEVICES=eth1",
+            "eth1@192.0.2.2",
+        ),
+        ("NCCL_SOCKET_FAMILY=AF_INET6 FABWIRE_DEVICES=lo", "lo@::1"),
+    ] {
+        assert_eq!(
+            host.choose(variables, "tcp", EVERY_INTERFACE),
+            expected,
+            "{variables}"
+        );
+    }
+}
+
+#[test]
+fn a_nic_that_is_wanted_and_of_no_use_is_not_replaced_by_loopback() {
+    let host = Host::new();
+    let ipv4 = "NCCL_SOCKET_FAMILY=AF_INET";
+    assert_eq!(host.choose(ipv4, "tcp", "eth0@fd00::1 lo@127.0.0.1"), "");
+    assert_eq!(host.choose("", "tcp", "eth0@fd00::1! lo@127.0.0.1"), "");
+}
+
+#[test]
+fn nccl_ib_hca_concerns_verbs_alone() {
+    let host = Host::new();
+    let offers = "mlx4_0@192.0.2.1 mlx5_0@192.0.2.2 mlx5_1@192.0.2.3";
+    for (variables, expected) in [
+        ("NCCL_IB_HCA=mlx5", "mlx5_1@192.0.2.3"),
+        ("NCCL_IB_HCA==mlx4_0:2,mlx5_1:2", "mlx4_0@192.0.2.1"),
+        (
+            "NCCL_IB_HCA=^=mlx4_0 NCCL_SOCKET_IFNAME=eth0",
+            "mlx5_1@192.0.2.3",
+        ),
+        ("NCCL_IB_HCA=mlx5 FABWIRE_DEVICES=mlx4", "mlx4_0@192.0.2.1"),
+    ] {
+        assert_eq!(
+            host.choose(variables, "verbs", offers),
+            expected,
+            "{variables}"
+        );
+    }
+    let variables = "NCCL_IB_HCA=mlx5 NCCL_SOCKET_IFNAME=eth0";
+    assert_eq!(host.choose(variables, "efa", "rdmap16s0"), "rdmap16s0");
+}
+
+#[test]
+fn verbs_takes_an_ip_address_on_which_an_endpoint_opens() {
+    let host = Host::new();
+    let choose = |offers| host.choose("", "verbs", offers);
+    assert_eq!(
+        choose("rxe0 rxe0@127.0.0.1 rxe0@192.0.2.1"),
+        "rxe0@192.0.2.1"
+    );
+    assert_eq!(choose("rxe0 rxe0@fe80::1 rxe0@192.0.2.1!"), "rxe0@fe80::1");
+
+    let ipv6 = |offers| host.choose("NCCL_IB_ADDR_FAMILY=AF_INET6", "verbs", offers);
+    assert_eq!(ipv6("rxe0@192.0.2.1 rxe0@fd00::1"), "rxe0@fd00::1");
+    assert_eq!(ipv6("rxe0 rxe0@192.0.2.1"), "rxe0@192.0.2.1");
+
+    let selection = host.select("", "verbs", "rxe0! rxe0@127.0.0.1 rxe1@192.0.2.1");
+    assert_eq!(selection.chosen.len(), 1);
+    let [(failed, objection)] = &selection.passed_over[..] else {
+        panic!("{:?}", selection.passed_over);
     };
-    assert_eq!(choose("lo"), "lo@127.0.0.1");
-    assert_eq!(choose("eht0"), "");
+    assert_eq!(
+        objection.reason,
+        "no endpoint opens on it: fi_endpoint failed"
+    );
+
+    let values = Values::default();
+    let mut search = Search::new(&values);
+    search.pass_over(failed, objection.clone());
+    let warnings = search.warnings(&failed.provider, &["rxe1"]);
+    assert_eq!(warnings, [format!("not using rxe0 ({})", objection.reason)]);
+}
+
+#[test]
+fn each_of_nccls_variables_is_obeyed_or_says_why_not() {
+    let policy = policy(
+        "FABWIRE_DEVICES=eth NCCL_SOCKET_IFNAME=ib NCCL_SOCKET_FAMILY=ipv6 NCCL_IB_HCA=mlx5",
+    );
+    let tcp = Provider::new("tcp");
+    let variables = policy.foreign_variables(&tcp).into_iter();
+    assert_eq!(
+        Vec::from_iter(variables.filter_map(|variable| variable.ignored)),
+        [
+            "FABWIRE_DEVICES overrides it",
+            "it is neither AF_INET nor AF_INET6",
+            "it does not concern tcp"
+        ]
+    );
+    assert_eq!(policy.complaints(&tcp).count(), 1);
+    assert_eq!(policy.complaints(&Provider::new("efa")).count(), 0);
 }
 
 #[test]
 fn tcp_on_a_host_with_rdma_hardware_gets_a_warning_with_the_reasons() {
     let (host, values) = (Host::new(), Values::default());
     let mut search = Search::new(&values);
-    (search.sysfs, search.visible) = (host.sysfs(), None);
-    let warning = search.rdma_warning("tcp").unwrap();
-    assert!(
-        warning.contains("mlx4_0 (libfabric does not offer it"),
-        "{warning}"
-    );
-    assert!(warning.contains("mlx5_0 (its link is down)"), "{warning}");
-    search.visible = Some("tcp".into());
-    assert!(
-        search
-            .rdma_warning("tcp")
-            .unwrap()
-            .contains("cxi0 (FI_PROVIDER is tcp)")
-    );
-    assert_eq!(search.rdma_warning("verbs;ofi_rxm"), None);
-    search.sysfs = Sysfs::at(host.path("empty"));
-    assert_eq!(search.rdma_warning("tcp"), None);
+    (search.sysfs, search.policy) = (host.sysfs(), policy(""));
+    let warning = |search: &Search, name| search.warnings(&Provider::new(name), &[]).concat();
+    for part in [
+        "mlx4_0 (libfabric does not offer it",
+        "mlx5_0 (its link is down)",
+    ] {
+        assert!(warning(&search, "tcp").contains(part), "{part}");
+    }
+    search.policy = policy("FI_PROVIDER=tcp");
+    assert!(warning(&search, "tcp").contains("mlx4_0, mlx5_0, cxi0 (FI_PROVIDER is tcp)"));
+    assert_eq!(warning(&search, "verbs;ofi_rxm"), "");
+    search.sysfs = Tree::new().sysfs();
+    assert_eq!(warning(&search, "tcp"), "");
 }
 
 #[test]

@@ -108,7 +108,9 @@ pub fn to_self(rank: &Rank) -> Result<()> {
 pub fn fused(rank: &Rank) -> Result<()> {
     let net = rank.init()?;
     let physical = net.devices()?;
-    let Some(fused) = net.fuse(&[0, 1][..physical.min(2) as usize])? else {
+    // A plugin may refuse any pair, as fabwire does two devices without PCI paths.
+    let pair = net.fuse(&[0, 1][..physical.min(2) as usize]);
+    let Some(fused) = pair.or_else(|_| net.fuse(&[0]))? else {
         skip("the plugin has no makeVDevice");
     };
     let count = net.devices()?;

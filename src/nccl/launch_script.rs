@@ -1,0 +1,76 @@
+//! What becomes of the variables with which a launch script steers NCCL's own transports or
+//! aws-ofi-nccl: each is obeyed, or has a reason why not.
+
+use std::env;
+
+use crate::fabric::{NcclVariable, device_variables};
+use crate::{Config, Result};
+
+/// The variables that fabwire cannot obey, by how their names start, and why. The first row that
+/// matches counts.
+const IGNORED: &[(&[&str], &str)] = &[
+    (
+        &["NCCL_IB_DISABLE"],
+        "FABWIRE_PROVIDER chooses the provider",
+    ),
+    (
+        &[
+            "NCCL_IB_GID_INDEX",
+            "NCCL_IB_ROCE_VERSION_NUM",
+            "NCCL_IB_ADDR_RANGE",
+        ],
+        "on verbs the NIC's IP address decides the GID",
+    ),
+    (
+        &["NCCL_IB_TIMEOUT", "NCCL_IB_RETRY_CNT"],
+        "FABWIRE_PEER_TIMEOUT says how long a peer may be silent",
+    ),
+    (
+        &[
+            "NCCL_IB_QPS_PER_CONNECTION",
+            "NCCL_IB_MERGE_NICS",
+            "NCCL_SOCKET_NTHREADS",
+            "NCCL_NSOCKS_PERTHREAD",
+            "OFI_NCCL_FORCE_NUM_RAILS",
+            "OFI_NCCL_NIC_DUP_CONNS",
+        ],
+        "FABWIRE_RAILS says how many endpoints share the traffic",
+    ),
+    (
+        &["OFI_NCCL_USE_IPV6_TCP"],
+        "NCCL_SOCKET_FAMILY chooses the address family",
+    ),
+    (&["NCCL_IB_"], "only NCCL's own transport reads it"),
+    (&["OFI_NCCL_"], "only aws-ofi-nccl reads it"),
+];
+
+/// It is one of fabwire's settings under another name, and is shown with them.
+const EAGER_MAX_SIZE: &str = "OFI_NCCL_EAGER_MAX_SIZE";
+
+/// The network variables of NCCL and aws-ofi-nccl that are set, sorted by name, and what fabwire
+/// makes of each when it uses `provider`.
+///
+/// # Errors
+/// `config` has a bad setting.
+pub fn nccl_variables(config: &Config, provider: &str) -> Result<Vec<NcclVariable>> {
+    let mut variables = device_variables(config.values()?, provider);
+    for (name, value) in env::vars_os() {
+        let (name, value) = (name.to_string_lossy(), value.to_string_lossy());
+        let is_known = name == EAGER_MAX_SIZE || variables.iter().any(|it| it.name == name);
+        if let Some(why) = why_ignored(&name).filter(|_| !is_known && !value.trim().is_empty()) {
+            variables.push(NcclVariable {
+                name: name.into(),
+                value: value.into(),
+                ignored: Some(why.into()),
+            });
+        }
+    }
+    variables.sort_by(|one, other| one.name.cmp(&other.name));
+    Ok(variables)
+}
+
+fn why_ignored(name: &str) -> Option<&'static str> {
+    let mut rows = IGNORED.iter();
+    let (_, why) = rows.find(|(starts, _)| starts.iter().any(|start| name.starts_with(start)))?;
+    Some(why)
+}
