@@ -22,6 +22,11 @@ fn fabwire(arguments: &str) -> Command {
     command
 }
 
+fn own_library() -> String {
+    let library = Path::new(env!("CARGO_BIN_EXE_fabwire")).with_file_name("deps/libfabwire.so");
+    library.display().to_string()
+}
+
 fn stdout(command: &mut Command) -> String {
     let output = command.output().unwrap();
     let stderr = String::from_utf8_lossy(&output.stderr);
@@ -124,8 +129,7 @@ fn csv_and_a_plot_come_from_one_run() {
 #[test]
 fn a_plugin_runs_beside_fabwire_at_each_limit_and_leaves_a_profile_for_tune() {
     let folder = tempfile::tempdir().unwrap();
-    let library = Path::new(env!("CARGO_BIN_EXE_fabwire")).with_file_name("deps/libfabwire.so");
-    let (library, files) = (library.display(), folder.path().display());
+    let (library, files) = (own_library(), folder.path().display());
     let plugin = format!("{library},FABWIRE_EAGER_MAX_SIZE=0,FABWIRE_STATS_FILE={files}/%p.json");
     let mut command = fabwire(&format!("bench {QUICK} --pattern late --sizes 100 --json"));
     let report: Value = serde_json::from_str(&stdout(command.args(["--plugin", &plugin]))).unwrap();
@@ -154,6 +158,48 @@ fn a_plugin_runs_beside_fabwire_at_each_limit_and_leaves_a_profile_for_tune() {
     assert_eq!(each(&job["classes"], "mean_size"), [100]);
     assert!(job["classes"][0]["late"].as_u64() > Some(0), "{job:#}");
     assert_eq!(each(candidates, "eager_max_size"), [0, 256]);
+}
+
+/// A run beside a plugin that insists on shm, where fabwire would take tcp.
+fn beside_a_plugin_on_shm(options: &str) -> Command {
+    let options = format!("{options} --pattern pingpong --sizes 8 --eager-max-size 1k --plugin");
+    let mut command = fabwire(&format!("bench {QUICK} {options}"));
+    let library = own_library();
+    command.arg(format!("{library},FI_PROVIDER=shm,FABWIRE_PROVIDER=shm"));
+    command.env_remove("FABWIRE_PROVIDER");
+    command
+}
+
+#[test]
+fn the_other_contenders_follow_a_plugin_to_its_provider() {
+    let output = beside_a_plugin_on_shm("--json").output().unwrap();
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(each(&report["contenders"], "provider"), ["shm"; 3]);
+    assert_eq!(report["setup"]["provider"], "shm");
+    let preferred = report["setup"]["preferred_provider"].as_str().unwrap();
+    let note = format!("did not take {preferred} here, so fabwire and bare run on its shm");
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert!(
+        preferred.starts_with("tcp") && stderr.contains(&note),
+        "{stderr}"
+    );
+}
+
+#[test]
+fn a_named_provider_stays_and_a_plugin_on_another_is_called_not_comparable() {
+    let text = stdout(&mut beside_a_plugin_on_shm("--provider tcp;ofi_rxm"));
+    let note = "NOT COMPARABLE: plugin 1 runs on shm, and fabwire on tcp;ofi_rxm.";
+    assert!(text.contains(note), "{text}");
+    assert_eq!(text.matches(" (tcp;ofi_rxm)").count(), 2, "{text}");
+}
+
+#[test]
+fn every_contender_can_post_its_receives_ahead() {
+    let options = "--receives-ahead 4 --api rust,nccl --pattern pingpong,mixed-pingpong,stream";
+    let report = json(&format!("bench {QUICK} {options} --sizes 16k"));
+    let ahead = each(&report["results"], "receives_ahead");
+    assert_eq!(ahead, [&4.into(), &4.into(), &Value::Null]);
+    assert_eq!(each(&report["contenders"], "kind")[4], "bare");
 }
 
 #[test]
@@ -188,6 +234,11 @@ fn bad_input_is_named_once() {
         ("bench --sizes 1G", "the most is 256 MiB"),
         ("bench --eager-max-size 2M", "at most 1 MiB"),
         ("bench --rounds 0", "0 is not in 1..=1000"),
+        ("bench --receives-ahead 9", "9 is not in 1..=8"),
+        (
+            "bench --receives-ahead 4 --pattern late",
+            "applies only to the patterns pingpong",
+        ),
         ("bench --plot a.png", "must end in .svg"),
         (
             "bench --plot absent/a.svg",

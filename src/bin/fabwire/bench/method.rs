@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::contender::{self, Contender};
-use super::cores::Placement;
+use super::contender::Contender;
+use super::lineup::Lineup;
 use super::report::{Entry, Measurement, Round, Setup};
 use super::session::{self, Session};
 use super::statistics::MIN_ROUNDS;
@@ -98,7 +98,14 @@ impl Method {
     ) -> Result<Findings> {
         let rounds = usize::from(self.rounds);
         let progress = progress_bar(contenders.len() * cases.len() * (rounds + 1))?;
-        let (setup, entries) = self.set_up(session, contenders, cases, &progress)?;
+        let largest = cases.iter().map(|case| case.workload.largest()).max();
+        let lineup = Lineup {
+            contenders,
+            largest: largest.unwrap_or(0),
+            rounds: self.rounds,
+            progress: &progress,
+        };
+        let (setup, entries) = lineup.start(session, self.provider.clone())?;
 
         let mut series = Vec::new();
         for case in cases {
@@ -127,45 +134,6 @@ impl Method {
             cases: series.into_iter().map(summarise).collect(),
             contenders: entries,
         })
-    }
-
-    fn set_up(
-        &self,
-        session: &mut Session<'_>,
-        contenders: &[Contender],
-        cases: &[Case],
-        progress: &ProgressBar,
-    ) -> Result<(Setup, Vec<Entry>)> {
-        let [ours, theirs] = session.survey(self.provider.clone())?;
-        ensure!(
-            ours.provider == theirs.provider,
-            "the ranks chose the providers {} and {}: name one with --provider",
-            ours.provider,
-            theirs.provider
-        );
-        let placement = Placement::choose(&ours.allowance, &theirs.allowance);
-        let placement = placement.context("a rank is allowed on no CPU")?;
-        let largest = cases.iter().map(|case| case.workload.largest()).max();
-        let mut entries = Vec::new();
-        for (contender, name) in contenders.iter().zip(contender::names(contenders)) {
-            progress.set_message(format!("connecting {name}"));
-            let description = session.start(contender.clone(), placement, largest.unwrap_or(0));
-            entries.push(Entry {
-                description: description.with_context(|| format!("cannot start `{name}`"))?,
-                contender: contender.clone(),
-                name,
-            });
-        }
-        let setup = Setup {
-            fabwire: env!("CARGO_PKG_VERSION").to_owned(),
-            optimized: !cfg!(debug_assertions),
-            libfabric: ours.libfabric,
-            provider: ours.provider,
-            device: ours.device,
-            placement,
-            rounds: self.rounds,
-        };
-        Ok((setup, entries))
     }
 }
 

@@ -2,6 +2,7 @@
 
 pub mod contender;
 mod cores;
+mod lineup;
 pub mod method;
 mod process;
 pub mod report;
@@ -33,7 +34,7 @@ use contender::{Api, Contender, PluginChoice, Variant};
 use method::{Case, Method};
 use report::Report;
 use session::Session;
-use workload::{Shape, Workload};
+use workload::{Shape, WINDOW, Workload};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -82,6 +83,11 @@ pub struct BenchArgs {
     /// Leave out bare fi_send and fi_recv
     #[arg(long)]
     no_bare: bool,
+
+    /// Receives that each end of a ping-pong keeps posted. NCCL keeps 4 or 8
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=WINDOW as u64))]
+    receives_ahead: usize,
 
     /// How late the receiver is in the pattern `late`
     #[arg(long, value_name = "TIME", default_value = "100us")]
@@ -167,13 +173,15 @@ impl Pattern {
         }
     }
 
-    fn workload(self, size: usize, lateness: Duration) -> Workload {
+    fn workload(self, size: usize, args: &BenchArgs) -> Workload {
         match self {
-            Self::Pingpong => Workload::ping_pong(size),
+            Self::Pingpong => Workload::ping_pong(size).ahead(args.receives_ahead),
             Self::Stream => Workload::stream(size),
-            Self::Late => Workload::late(size, lateness),
+            Self::Late => Workload::late(size, args.lateness),
             Self::Mixed => Workload::mixed(Shape::Stream, size),
-            Self::MixedPingpong => Workload::mixed(Shape::PingPong, size),
+            Self::MixedPingpong => {
+                Workload::mixed(Shape::PingPong, size).ahead(args.receives_ahead)
+            }
         }
     }
 }
@@ -245,7 +253,7 @@ impl BenchArgs {
         let mut plan = Vec::new();
         for &pattern in patterns {
             let sizes = self.sizes(&pattern.default_sizes());
-            let workload = |size| (pattern, pattern.workload(size, self.lateness));
+            let workload = |size| (pattern, pattern.workload(size, self));
             plan.extend(sizes.into_iter().map(workload));
         }
         plan
@@ -260,6 +268,11 @@ pub fn run(args: &BenchArgs) -> Result<ExitCode> {
             Choice::Collective(collective) => collectives.push(collective),
         }
     }
+    let is_ping_pong = |pattern: &_| matches!(pattern, Pattern::Pingpong | Pattern::MixedPingpong);
+    ensure!(
+        args.receives_ahead == 1 || patterns.iter().any(is_ping_pong),
+        "--receives-ahead applies only to the patterns pingpong and mixed-pingpong"
+    );
     if collectives.is_empty() {
         let work = |session: &mut Session<'_>| point_to_point(args, &patterns, session);
         return args.method.conduct(&args.launch, work);
@@ -312,6 +325,10 @@ fn point_to_point(args: &BenchArgs, patterns: &[Pattern], session: &mut Session<
     let cases: Vec<Case> = plan.iter().map(case).collect();
     let findings = args.method.measure(session, &args.contenders()?, &cases)?;
     let report = Report::new(findings, &plan);
+    if args.json || args.csv {
+        // The tables have these notes in their head.
+        (report.provider_notes().iter()).for_each(|note| log::warn!("{note}"));
+    }
     print(&match (args.json, args.csv) {
         (true, _) => serde_json::to_string_pretty(&report)? + "\n",
         (_, true) => report::csv::render(&report),

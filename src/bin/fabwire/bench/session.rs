@@ -14,13 +14,14 @@ use super::contender::Contender;
 use super::cores::Placement;
 use super::process::Process;
 use super::site::Site;
-use super::worker::{Assignment, Job, Outcome, Reply, Request, Side};
+use super::worker::{Assignment, Connected, Job, Outcome, Reply, Request, Side};
 use crate::launch::Team;
 
 const STATUS_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Serialize, Deserialize)]
 enum Order {
+    /// End any workers, and choose the device of those that follow.
     Survey {
         provider: Option<String>,
     },
@@ -126,6 +127,7 @@ impl<'a> Rank<'a> {
     fn begin(&mut self, order: Order, side: Side) -> Result<(Status, Option<usize>)> {
         let (worker, request) = match order {
             Order::Survey { provider } => {
+                self.end_workers();
                 let site = Site::survey(provider.as_deref(), self.team.is_local())?;
                 return Ok((Status::Surveyed(self.site.insert(site).clone()), None));
             }
@@ -157,12 +159,17 @@ impl<'a> Rank<'a> {
         process.ask(&request)?;
         Ok((Status::Busy, Some(worker)))
     }
+
+    fn end_workers(&mut self) {
+        // All at once, before the first is waited for.
+        self.workers.iter_mut().for_each(Process::dismiss);
+        self.workers.clear();
+    }
 }
 
 impl Drop for Rank<'_> {
     fn drop(&mut self) {
-        // All at once, before the first is waited for.
-        self.workers.iter_mut().for_each(Process::dismiss);
+        self.end_workers();
     }
 }
 
@@ -231,7 +238,7 @@ impl Session<'_> {
         }
     }
 
-    /// Chooses the device of each end.
+    /// Chooses the device of each end, and ends the contenders that were started before.
     pub fn survey(&mut self, provider: Option<String>) -> Result<[Site; 2]> {
         match self.order(Order::Survey { provider })? {
             [Status::Surveyed(ours), Status::Surveyed(theirs)] => Ok([ours, theirs]),
@@ -245,7 +252,7 @@ impl Session<'_> {
         contender: Contender,
         placement: Placement,
         largest: usize,
-    ) -> Result<String> {
+    ) -> Result<Connected> {
         let worker = self.rank.workers.len();
         let mut order = Order::Start {
             contender,
@@ -254,7 +261,7 @@ impl Session<'_> {
         };
         loop {
             order = match self.ask(order)? {
-                [Reply::Ready(description), Reply::Ready(_)] => return Ok(description),
+                [Reply::Ready(connected), Reply::Ready(_)] => return Ok(connected),
                 [Reply::Address(ours), Reply::Address(theirs)] => Order::Introduce {
                     worker,
                     addresses: [ours, theirs],

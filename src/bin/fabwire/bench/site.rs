@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::contender::Contender;
 use super::cores::Allowance;
+use super::worker::EFA_DIRECT;
 
 const LOOPBACK: &str = "=lo";
 
@@ -19,6 +20,8 @@ pub struct Site {
     pub allowance: Allowance,
     /// Whether we chose loopback, the user having chosen nothing.
     on_loopback: bool,
+    /// Whether an option or `FABWIRE_PROVIDER` named the provider.
+    pub provider_is_named: bool,
 }
 
 impl Site {
@@ -41,6 +44,7 @@ impl Site {
             device: devices[0].name().to_owned(),
             allowance: Allowance::of_this_process()?,
             on_loopback,
+            provider_is_named: config_values(&config)?.provider.is_some(),
         })
     }
 
@@ -88,7 +92,11 @@ impl Site {
             ("OFI_NCCL_EXCLUDE_TCP_IF", "docker0"),
         ];
         let loopback = loopback.into_iter().filter(|_| self.device == "lo");
-        loopback.chain([("FI_PROVIDER", self.provider.as_str())])
+        let provider = match self.provider.as_str() {
+            EFA_DIRECT => "efa",
+            other => other,
+        };
+        loopback.chain([("FI_PROVIDER", provider)])
     }
 }
 

@@ -62,6 +62,8 @@ pub struct Workload {
     pub metric: Metric,
     /// Each kind of message, and how often it occurs in a cycle. Never empty.
     pub mix: Vec<(Step, usize)>,
+    /// How many receives each end of a ping-pong keeps posted, from 1 to [`WINDOW`].
+    pub receives_ahead: usize,
 }
 
 impl Workload {
@@ -81,13 +83,28 @@ impl Workload {
     pub fn mixed(shape: Shape, large: usize) -> Self {
         let half = |len| (Step::on_time(len), MIXED_CYCLE / 2);
         let mix = vec![half(MIXED_SMALL.min(large)), half(large)];
-        let metric = Metric::Rate;
-        Self { shape, metric, mix }
+        Self::new(shape, Metric::Rate, mix)
+    }
+
+    pub fn new(shape: Shape, metric: Metric, mix: Vec<(Step, usize)>) -> Self {
+        Self {
+            shape,
+            metric,
+            mix,
+            receives_ahead: 1,
+        }
+    }
+
+    /// The same ping-pong, with this many receives posted at each end.
+    pub fn ahead(self, receives_ahead: usize) -> Self {
+        Self {
+            receives_ahead,
+            ..self
+        }
     }
 
     fn uniform(shape: Shape, metric: Metric, step: Step) -> Self {
-        let mix = vec![(step, 1)];
-        Self { shape, metric, mix }
+        Self::new(shape, metric, vec![(step, 1)])
     }
 
     /// The messages of one cycle, in order.

@@ -78,11 +78,8 @@ impl JobProfile {
             let steps = [Step::on_time(len), Step { len, lateness }];
             steps.into_iter().zip(class.replayed)
         });
-        Workload {
-            shape: Shape::PingPong,
-            metric: Metric::Rate,
-            mix: steps.filter(|&(_, count)| count > 0).collect(),
-        }
+        let mix = steps.filter(|&(_, count)| count > 0).collect();
+        Workload::new(Shape::PingPong, Metric::Rate, mix)
     }
 }
 

@@ -35,6 +35,9 @@ pub struct Setup {
     pub optimized: bool,
     pub libfabric: String,
     pub provider: String,
+    /// The provider that fabwire chose, if the run left it for the one that a plugin took.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub preferred_provider: Option<String>,
     pub device: String,
     #[serde(flatten)]
     pub placement: Placement,
@@ -45,6 +48,9 @@ pub struct Setup {
 pub struct Entry {
     pub name: String,
     pub description: String,
+    /// The provider that it really opened. `None` if it uses another libfabric, or none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub provider: Option<String>,
     #[serde(flatten)]
     pub contender: Contender,
 }
@@ -56,6 +62,9 @@ pub struct Row {
     pub size: usize,
     /// For the pattern `late`.
     pub lateness_us: Option<f64>,
+    /// For a ping-pong that keeps more than one receive posted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub receives_ahead: Option<usize>,
     pub metric: Metric,
     /// In the order of the contenders.
     pub measurements: Vec<Measurement>,
@@ -175,6 +184,13 @@ impl Traffic {
     }
 }
 
+impl Entry {
+    /// Whether this is a plugin that did not open `provider`.
+    pub fn is_plugin_off(&self, provider: &str) -> bool {
+        matches!(self.contender, Contender::Plugin(_)) && self.provider.as_deref() != Some(provider)
+    }
+}
+
 impl Report {
     /// `plan` lists the cases in the order in which they were measured.
     pub fn new(findings: Findings, plan: &[(Pattern, Workload)]) -> Self {
@@ -184,6 +200,7 @@ impl Report {
             size: workload.largest(),
             lateness_us: Some(workload.mix[0].0.lateness.as_nanos() as f64 / 1e3)
                 .filter(|_| *pattern == Pattern::Late),
+            receives_ahead: Some(workload.receives_ahead).filter(|&count| count > 1),
             metric: workload.metric,
             comparisons: compare(
                 contenders.iter().zip(&measurements).map(series),
@@ -198,6 +215,29 @@ impl Report {
             results: plan.iter().zip(findings.cases).map(row).collect(),
             contenders,
         }
+    }
+
+    /// The plugins that are not known to have run on the provider of the other contenders.
+    fn plugins_elsewhere(&self) -> impl Iterator<Item = &Entry> {
+        (self.contenders.iter()).filter(|entry| entry.is_plugin_off(&self.setup.provider))
+    }
+
+    /// What a reader must know about the contenders' providers, a line each.
+    pub fn provider_notes(&self) -> Vec<String> {
+        let provider = &self.setup.provider;
+        let followed = self.setup.preferred_provider.iter().map(|preferred| {
+            format!(
+                "A plugin did not take {preferred} here, so fabwire and bare run on its {provider}."
+            )
+        });
+        let elsewhere = self.plugins_elsewhere().map(|entry| {
+            let name = &entry.name;
+            match &entry.provider {
+                Some(its) => format!("NOT COMPARABLE: {name} runs on {its}, and fabwire on {provider}."),
+                None => format!("NOT COMPARABLE: {name} does not use this libfabric, so its transport is unknown."),
+            }
+        });
+        followed.chain(elsewhere).collect()
     }
 
     /// The rows of each pattern.

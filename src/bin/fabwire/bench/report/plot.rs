@@ -45,10 +45,14 @@ pub fn render(report: &Report) -> Result<String> {
         let canvas = SVGBackend::with_string(&mut svg, size).into_drawing_area();
         canvas.fill(&WHITE)?;
         let setup = &report.setup;
-        let title = format!(
+        let mut title = format!(
             "{} on {}, libfabric {}, rounds: {}",
             setup.provider, setup.device, setup.libfabric, setup.rounds
         );
+        for entry in report.plugins_elsewhere() {
+            let provider = entry.provider.as_deref().unwrap_or("an unknown transport");
+            title += &format!("; {} on {provider}", entry.name);
+        }
         let body = canvas.margin(6, 0, 0, 0).titled(&title, (FONT, 17))?;
         let (legend, body) = body.split_vertically(legend_height);
         draw_legend(&legend, report)?;

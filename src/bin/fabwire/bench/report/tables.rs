@@ -98,6 +98,7 @@ pub fn method_notes(rounds: u16, optimized: bool) -> String {
 
 pub fn render(report: &Report) -> String {
     let mut text = preamble(&report.setup);
+    text.extend(report.provider_notes().into_iter().map(|note| note + "\n"));
     let names = report.contenders.iter().map(|entry| entry.name.clone());
     let legend = report.contenders.iter().map(describe);
     text += &table(&[Column::words("", names), Column::words("", legend)]);
@@ -112,6 +113,9 @@ pub fn render(report: &Report) -> String {
 
 fn describe(entry: &Entry) -> String {
     let mut text = entry.description.clone();
+    if let Some(provider) = &entry.provider {
+        text += &format!(" ({provider})");
+    }
     match &entry.contender {
         Contender::Fabwire(variant) if variant.idle_channels > 0 => {
             text += &format!(", {} idle channels each way", variant.idle_channels);
@@ -142,7 +146,11 @@ fn title(row: &Row) -> String {
         Metric::Latency | Metric::SendTime => "below",
         Metric::Rate => "above",
     };
-    format!("== {}: {what} (a ratio {better} 1 is faster)", row.pattern)
+    let mut title = format!("== {}: {what} (a ratio {better} 1 is faster)", row.pattern);
+    if let Some(count) = row.receives_ahead {
+        title += &format!("\n{count} receives posted ahead");
+    }
+    title
 }
 
 /// The tables of one pattern. Contenders go by their positions.

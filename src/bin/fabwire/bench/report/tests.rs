@@ -47,3 +47,14 @@ fn the_plot_marks_where_eager_stops_winning() {
     assert!(svg.contains("crossover: eager wins up to 8 B"));
     assert!(svg.contains("stream: bandwidth"));
 }
+
+#[test]
+fn a_plugin_whose_provider_is_unknown_is_not_passed_off_as_comparable() {
+    let mut report = stored();
+    assert_eq!(report.provider_notes(), [""; 0]);
+    report.contenders[1].contender = Contender::Plugin("sockets.so".parse().unwrap());
+    let note = "NOT COMPARABLE: off does not use this libfabric";
+    assert!(tables::render(&report).contains(note));
+    let svg = plot::render(&report).unwrap();
+    assert!(svg.contains("off on an unknown transport"));
+}

@@ -8,6 +8,7 @@ mod driver;
 mod engine;
 mod memory;
 mod plugin;
+mod provider;
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::AsFd;
@@ -27,6 +28,7 @@ use driver::{Driver, Link};
 use engine::EngineLink;
 use memory::Memory;
 use plugin::PluginLink;
+pub use provider::EFA_DIRECT;
 
 /// The hidden subcommand that runs a worker.
 pub const COMMAND: &str = "bench-worker";
@@ -71,10 +73,17 @@ pub struct Job {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Reply {
     Address(Vec<u8>),
-    /// The link is up. The text says what it runs on.
-    Ready(String),
+    Ready(Connected),
     Done(Outcome),
     Failed(String),
+}
+
+/// What a worker runs on, once its link is up.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Connected {
+    pub description: String,
+    /// `None` for a plugin that does not use the libfabric of this program.
+    pub provider: Option<String>,
 }
 
 /// What one end saw of the timed part of a job.
@@ -193,7 +202,10 @@ fn serve(
     memory: &Memory,
     assignment: &Assignment,
 ) -> Result<()> {
-    control.reply(&Reply::Ready(link.description()))?;
+    control.reply(&Reply::Ready(Connected {
+        description: link.description(),
+        provider: provider::in_use(),
+    }))?;
     let shares_cpu = assignment.placement.shares_cpu();
     let mut driver = Driver::new(link, memory, assignment.side, shares_cpu)?;
     while let Some(Request::Run(job)) = control.request()? {

@@ -1,5 +1,7 @@
 //! The timed loops, written once for every kind of link.
 
+mod spin;
+
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -9,6 +11,7 @@ use hdrhistogram::Histogram;
 use super::memory::{Memory, STARTS};
 use super::{Counters, Job, Outcome, Side};
 use crate::bench::workload::{Metric, Shape, Step, WINDOW, Workload, receive_capacity};
+use spin::Spin;
 
 /// A channel in each direction, over ranges of the worker's [`Memory`].
 ///
@@ -38,43 +41,6 @@ pub trait Link {
     }
 }
 
-/// Polls without pause, but lets a process that wants the core have it now and then.
-#[derive(Clone, Copy)]
-struct Spin {
-    /// One less than the number of fruitless polls between two yields.
-    mask: u32,
-    polls: u32,
-}
-
-impl Spin {
-    fn new(shares_cpu: bool) -> Self {
-        let mask = if shares_cpu { 0 } else { 1023 };
-        Self { mask, polls: 0 }
-    }
-
-    #[inline]
-    fn idle(&mut self) {
-        self.polls = self.polls.wrapping_add(1);
-        if self.polls & self.mask == 0 {
-            std::thread::yield_now();
-        }
-    }
-
-    #[inline]
-    fn until(mut self, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
-        while !is_done()? {
-            self.idle();
-        }
-        Ok(())
-    }
-
-    /// Stands for an application that computes, and so makes no call.
-    fn compute(self, time: Duration) -> Result<()> {
-        let start = Instant::now();
-        self.until(|| Ok(start.elapsed() >= time))
-    }
-}
-
 /// A message, by which both ends know its bytes.
 #[derive(Clone, Copy)]
 struct Message {
@@ -88,6 +54,19 @@ struct Messages<'a> {
     steps: &'a [Step],
     position: usize,
     serials: Range<u64>,
+}
+
+impl Messages<'_> {
+    /// How many of the messages still to come need a receive, if `ahead` are posted ahead.
+    #[inline]
+    fn next_few(&self, ahead: usize) -> usize {
+        (self.serials.end - self.serials.start).min(ahead as u64) as usize
+    }
+
+    #[inline]
+    fn next_lateness(&self) -> Duration {
+        self.steps[self.position].lateness
+    }
 }
 
 impl Iterator for Messages<'_> {
@@ -120,6 +99,11 @@ pub struct Driver<'a, L> {
     next_serial: u64,
     /// The size of the receives of this job.
     capacity: usize,
+    /// How many receives a ping-pong keeps posted. They take that many slots in turn.
+    ahead: usize,
+    /// How many receives of a ping-pong are open, and the slot of the oldest.
+    open_receives: usize,
+    oldest_slot: usize,
     /// The lengths that occur in this job.
     lengths: Vec<usize>,
     /// Whether payloads are checked as they arrive, which is too slow to be timed.
@@ -140,6 +124,9 @@ impl<'a, L: Link> Driver<'a, L> {
             spin: Spin::new(shares_cpu),
             next_serial: 0,
             capacity: 0,
+            ahead: 1,
+            open_receives: 0,
+            oldest_slot: 0,
             lengths: Vec::new(),
             checks_each: false,
             unchecked: [None; WINDOW],
@@ -150,6 +137,7 @@ impl<'a, L: Link> Driver<'a, L> {
     pub fn run(&mut self, job: &Job) -> Result<Outcome> {
         let (workload, steps) = (&job.workload, job.workload.steps());
         self.capacity = receive_capacity(workload.largest());
+        (self.ahead, self.oldest_slot) = (workload.receives_ahead, 0);
         self.lengths = workload.mix.iter().map(|(step, _)| step.len).collect();
         self.checks_each = job.checks_each;
         // The warm-up ends with a message from the responder, which brings the ends into step.
@@ -187,12 +175,13 @@ impl<'a, L: Link> Driver<'a, L> {
         }
     }
 
-    fn ping(&mut self, messages: Messages<'_>, metric: Metric) -> Result<()> {
+    fn ping(&mut self, mut messages: Messages<'_>, metric: Metric) -> Result<()> {
         let mut start = Instant::now();
-        for message in messages {
+        while let Some(message) = messages.next() {
             let lateness = message.step.lateness;
+            let receives = 1 + messages.next_few(self.ahead - 1);
             if lateness.is_zero() {
-                self.offer()?;
+                self.keep_posted(receives)?;
             }
             self.send(message)?;
             if metric == Metric::SendTime {
@@ -200,7 +189,7 @@ impl<'a, L: Link> Driver<'a, L> {
             }
             if !lateness.is_zero() {
                 self.spin.compute(lateness)?;
-                self.offer()?;
+                self.keep_posted(receives)?;
             }
             self.receive(message)?;
             let end = Instant::now();
@@ -212,18 +201,15 @@ impl<'a, L: Link> Driver<'a, L> {
         Ok(())
     }
 
-    fn pong(&mut self, messages: Messages<'_>) -> Result<()> {
-        let mut messages = messages.peekable();
-        let mut is_offered = false;
+    fn pong(&mut self, mut messages: Messages<'_>) -> Result<()> {
         while let Some(message) = messages.next() {
-            if !is_offered {
+            if self.open_receives == 0 {
                 self.spin.compute(message.step.lateness)?;
-                self.offer()?;
+                self.keep_posted(1 + messages.next_few(self.ahead - 1))?;
             }
             self.receive(message)?;
-            is_offered = messages.peek().is_some_and(|m| m.step.lateness.is_zero());
-            if is_offered {
-                self.offer()?;
+            if messages.next_lateness().is_zero() {
+                self.keep_posted(messages.next_few(self.ahead))?;
             }
             self.send(message)?;
         }
@@ -236,7 +222,7 @@ impl<'a, L: Link> Driver<'a, L> {
             |driver, message| driver.post_send(message.stream_slot(), message),
             |driver, message| driver.link.test_send(message.stream_slot()),
         )?;
-        self.offer()?;
+        self.keep_posted(1)?;
         self.receive(RECEIPT)
     }
 
@@ -293,16 +279,32 @@ impl<'a, L: Link> Driver<'a, L> {
         self.spin.until(|| self.link.test_send(0))
     }
 
-    /// Posts one receive, with no other open.
+    /// Posts receives until `count` are open.
     #[inline]
-    fn offer(&mut self) -> Result<()> {
-        self.spin.until(|| self.post_receive(0))
+    fn keep_posted(&mut self, count: usize) -> Result<()> {
+        while self.open_receives < count {
+            let slot = self.slot_after_oldest(self.open_receives);
+            self.spin.until(|| self.post_receive(slot))?;
+            self.open_receives += 1;
+        }
+        Ok(())
     }
 
-    /// Waits for the receive of [`Self::offer`].
+    /// Waits for the oldest receive of [`Self::keep_posted`].
     #[inline]
     fn receive(&mut self, message: Message) -> Result<()> {
-        self.spin.until(|| self.test_receive(0, message))
+        let slot = self.oldest_slot;
+        self.spin.until(|| self.test_receive(slot, message))?;
+        self.oldest_slot = self.slot_after_oldest(1);
+        self.open_receives -= 1;
+        Ok(())
+    }
+
+    /// It wraps without a division, which would show in the latency of shm.
+    #[inline]
+    fn slot_after_oldest(&self, distance: usize) -> usize {
+        let slot = self.oldest_slot + distance;
+        slot.checked_sub(self.ahead).unwrap_or(slot)
     }
 
     #[inline]

@@ -11,13 +11,13 @@ fn deliver(memory: &Memory, from: Range<usize>, to: usize, flips_last_byte: bool
     all[to + from.len() - 1] ^= u8::from(flips_last_byte);
 }
 
-/// Answers each message with itself, as the responder of a ping-pong does.
+/// The other end of a ping-pong, whose next message is always there already.
 struct Echo<'a> {
     memory: &'a Memory,
-    sent: VecDeque<Range<usize>>,
+    len: usize,
     posted: VecDeque<Range<usize>>,
-    /// Sends made while no receive was posted for the answer.
-    unanswerable: usize,
+    /// How many receives were posted at each send.
+    posted_at_send: Vec<usize>,
     delivered: u64,
     /// What happens to the message with this serial number.
     fault: Option<(u64, Fault)>,
@@ -35,14 +35,13 @@ impl Link for &mut Echo<'_> {
         "echo".to_owned()
     }
 
-    fn post_send(&mut self, _: usize, payload: Range<usize>) -> Result<bool> {
-        self.unanswerable += usize::from(self.posted.is_empty());
-        self.sent.push_back(payload);
+    fn post_send(&mut self, _: usize, _: Range<usize>) -> Result<bool> {
+        self.posted_at_send.push(self.posted.len());
         Ok(true)
     }
 
     fn post_receive(&mut self, _: usize, buffer: Range<usize>) -> Result<bool> {
-        assert!(buffer.len() >= 128 << 10);
+        assert!(buffer.len() >= 128 << 10 && !self.posted.contains(&buffer));
         self.posted.push_back(buffer);
         Ok(true)
     }
@@ -52,8 +51,8 @@ impl Link for &mut Echo<'_> {
     }
 
     fn test_receive(&mut self, _: usize) -> Result<Option<usize>> {
-        let (from, to) = (self.sent.pop_front(), self.posted.pop_front());
-        let (from, to) = (from.unwrap(), to.unwrap());
+        let from = self.memory.payload(self.delivered, self.len);
+        let to = self.posted.pop_front().unwrap();
         let has = |fault| self.fault == Some((self.delivered, fault));
         if !has(Fault::WritesNothing) {
             deliver(
@@ -69,14 +68,19 @@ impl Link for &mut Echo<'_> {
     }
 }
 
-/// Runs 2 + 8 round trips, and tells how many sends came before their answer's receive.
-fn run(workload: Workload, checks_each: bool, fault: Option<(u64, Fault)>) -> Result<usize> {
+/// Runs 2 + 8 round trips, and tells how many receives were posted at each send.
+fn run(
+    side: Side,
+    workload: Workload,
+    checks_each: bool,
+    fault: Option<(u64, Fault)>,
+) -> Result<Vec<usize>> {
     let memory = Memory::new(workload.largest())?;
     let mut echo = Echo {
         memory: &memory,
-        sent: VecDeque::new(),
+        len: workload.largest(),
         posted: VecDeque::new(),
-        unanswerable: 0,
+        posted_at_send: Vec::new(),
         delivered: 0,
         fault,
     };
@@ -86,16 +90,31 @@ fn run(workload: Workload, checks_each: bool, fault: Option<(u64, Fault)>) -> Re
         iterations: 8,
         checks_each,
     };
-    Driver::new(&mut echo, &memory, Side::Initiator, false)?.run(&job)?;
+    Driver::new(&mut echo, &memory, side, false)?.run(&job)?;
     assert_eq!(echo.delivered, 10);
-    Ok(echo.unanswerable)
+    assert!(echo.posted.is_empty());
+    Ok(echo.posted_at_send)
 }
 
 #[test]
 fn each_receive_is_posted_before_the_send_that_provokes_it_unless_it_is_late() {
-    assert_eq!(run(Workload::ping_pong(100), true, None).unwrap(), 0);
-    let late = Workload::late(100, Duration::from_micros(1));
-    assert_eq!(run(late, true, None).unwrap(), 10);
+    let posted = |side, workload| run(side, workload, true, None).unwrap();
+    assert_eq!(posted(Side::Initiator, Workload::ping_pong(100)), [1; 10]);
+    assert_eq!(
+        posted(Side::Responder, Workload::ping_pong(100)),
+        [1, 0, 1, 1, 1, 1, 1, 1, 1, 0]
+    );
+    for side in [Side::Initiator, Side::Responder] {
+        let late = Workload::late(100, Duration::from_micros(1));
+        assert_eq!(posted(side, late), [0; 10]);
+    }
+}
+
+#[test]
+fn receives_are_posted_ahead_as_far_as_messages_are_left() {
+    let posted = |side| run(side, Workload::ping_pong(100).ahead(3), true, None).unwrap();
+    assert_eq!(posted(Side::Initiator), [2, 1, 3, 3, 3, 3, 3, 3, 2, 1]);
+    assert_eq!(posted(Side::Responder), [1, 0, 3, 3, 3, 3, 3, 2, 1, 0]);
 }
 
 #[test]
@@ -108,7 +127,8 @@ fn a_wrong_byte_a_stale_buffer_and_a_wrong_length_are_caught() {
     for (fault, complaint) in faults {
         // Any message of a checked pass, and the last of a timed one.
         for (checks_each, serial) in [(true, 4), (false, 9)] {
-            let result = run(Workload::ping_pong(100), checks_each, Some((serial, fault)));
+            let (workload, fault) = (Workload::ping_pong(100), Some((serial, fault)));
+            let result = run(Side::Initiator, workload, checks_each, fault);
             let error = result.unwrap_err().to_string();
             assert!(error.contains(complaint), "{error}");
         }
