@@ -156,7 +156,7 @@ fn a_peer_that_makes_no_call_is_alive_and_does_not_spin() {
             let before = processor_time();
             sleep(4 * TIMEOUT);
             let share = (processor_time() - before).div_duration_f64(4 * TIMEOUT);
-            // This tells sleeping from spinning. `cargo bench --bench channels` gives the figure.
+            // This tells sleeping from spinning. `scripts/dev bench-scale` gives the figure.
             assert!(share < 0.25, "an idle engine took {share} of a core");
             receive_all(&engine, &receiver, &SIZES);
         },
