@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::error::{Error, ErrorKind, Result};
+pub(super) use crate::fabric::random;
 use crate::protocol::Identity;
 
 pub(super) fn of_this_process() -> Identity {
@@ -18,11 +18,4 @@ pub(super) fn of_this_process() -> Identity {
         std::process::id(),
         pid_space().unwrap_or(0),
     )
-}
-
-pub(super) fn random() -> Result<u64> {
-    getrandom::u64().map_err(|cause| {
-        let message = format!("the system gave no random bytes: {cause}");
-        Error::new(ErrorKind::System, message)
-    })
 }

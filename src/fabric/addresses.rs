@@ -3,13 +3,15 @@
 use std::collections::HashMap;
 use std::ptr;
 
+use super::efa;
 use super::failure::{check, require_descriptors};
 use super::info::Info;
-use super::interface::{MAX_ADDRESS_LEN, Operation, PeerAddress, Suspect};
+use super::interface::{MAX_ADDRESS_LEN, PeerAddress, Suspect};
 use super::objects::Objects;
 use super::policy;
 use super::provider::Family;
-use super::shm::{self, Mailbox, Membership, Owner};
+use super::seats::MAX_PEERS;
+use super::shm::{self, Mailbox, Membership, Obstacle, Owner};
 use super::socket::{self, Probe};
 use super::sys;
 use crate::error::{Error, ErrorKind, Result};
@@ -23,6 +25,7 @@ pub(super) struct Addresses {
     are_sockets: bool,
     /// Our interface's number, for peers with link-local IPv6 addresses.
     scope: u32,
+    is_efa: bool,
     /// On shm only.
     membership: Option<Membership>,
     /// On shm 1.17 every send spins on a lock that the peer holds while it polls. If the peer
@@ -34,12 +37,16 @@ pub(super) struct Addresses {
 
 struct Entry {
     bytes: Vec<u8>,
-    /// 0 only on shm, where an entry stays while its peer is open: the provider follows the
+    /// An entry outlives its users on shm, while its peer is open: the provider follows the
     /// entry whenever that peer's commands arrive, without checking that it is still there.
+    /// On EFA it stays for good. Removing it would restart the numbering of messages on our side
+    /// only, crash when a packet to the peer times out, and fail the peer's writes to us.
     users: usize,
     mailbox: Option<Mailbox>,
     /// Only where [`Addresses::watches_owners`].
     owner: Option<Owner>,
+    /// The peer's process, once the engine has named it. A killed one leaves its mailbox behind.
+    local_pid: Option<u32>,
     probe: Probe,
 }
 
@@ -65,7 +72,10 @@ impl Addresses {
         Ok(Self {
             are_sockets: info.uses_socket_addresses(),
             scope: socket::scope_of(&own, &info.device_name()),
-            membership: Membership::join(&own),
+            is_efa: provider.family == Family::Efa,
+            membership: (provider.family == Family::Shm)
+                .then(|| Membership::join(&own))
+                .transpose()?,
             watches_owners: provider.family == Family::Shm && super::libfabric_version() < (1, 22),
             own,
             by_bytes: HashMap::new(),
@@ -83,6 +93,9 @@ impl Addresses {
         }
         if let Some(name) = shm::name(address) {
             return format!("/dev/shm/{name}");
+        }
+        if let Some(name) = efa::describe(address).filter(|_| self.is_efa) {
+            return name;
         }
         let digits = address.iter().map(|byte| format!("{byte:02x}"));
         format!("0x{}", digits.collect::<String>())
@@ -118,7 +131,7 @@ impl Addresses {
             true => socket::with_scope(address, self.scope),
             false => address.to_vec(),
         }[..];
-        self.evict(objects, |mailbox| mailbox.is_closed(None));
+        self.evict(objects)?;
         let known = self.by_bytes.get(address);
         if let Some((&id, entry)) = known.and_then(|id| Some((id, self.entries.get_mut(id)?))) {
             entry.users += 1;
@@ -128,10 +141,11 @@ impl Addresses {
             let purpose = format!("connect to {}", self.describe(address));
             require_descriptors(DESCRIPTORS_FOR_A_PEER, &purpose)?;
         }
-        let mailbox = self.admit_on_shm(objects, address)?;
+        let (mailbox, spelling) = self.admit_on_shm(address)?.unzip();
+        let spelling = spelling.as_deref().unwrap_or(address);
 
         let mut padded = Padded([0; 128]);
-        padded.0[..address.len()].copy_from_slice(address);
+        padded.0[..spelling.len()].copy_from_slice(spelling);
         let (bytes, mut id) = (padded.0.as_ptr().cast(), sys::NO_ADDRESS);
         // SAFETY: the vector is open, and the bytes are one address of its format.
         let count =
@@ -150,6 +164,7 @@ impl Addresses {
                 owner: (mailbox.as_ref().filter(|_| self.watches_owners))
                     .and_then(Mailbox::watch_owner),
                 mailbox,
+                local_pid: None,
                 probe: Probe::default(),
             }
         });
@@ -158,25 +173,26 @@ impl Addresses {
     }
 
     /// The provider accepts a name that does not exist, and then mixes up its table of peers.
-    fn admit_on_shm(&mut self, objects: &Objects, address: &[u8]) -> Result<Option<Mailbox>> {
-        if self.entries.len() >= shm::MAX_PEERS {
-            self.evict(objects, |_| true);
-        }
+    fn admit_on_shm(&self, address: &[u8]) -> Result<Option<(Mailbox, Vec<u8>)>> {
         let Some(membership) = &self.membership else {
             return Ok(None);
         };
-        if self.entries.len() >= shm::MAX_PEERS {
+        let full = |what| {
             let why = format!(
-                "is one too many: an shm endpoint holds at most {} peers, a limit built into \
-                 libfabric. Use several engines, or set FABWIRE_PROVIDER=tcp",
-                shm::MAX_PEERS
+                "{what}: an shm endpoint holds at most {MAX_PEERS} peers, a limit built into \
+                 libfabric. Use several engines, or set FABWIRE_PROVIDER=tcp"
             );
-            return Err(self.refuse(ErrorKind::Exhausted, address, &why));
+            self.refuse(ErrorKind::Exhausted, address, &why)
+        };
+        match membership.meet(address) {
+            Ok(met) => Ok(Some(met)),
+            Err(Obstacle::WeAreFull) => Err(full("is one too many")),
+            Err(Obstacle::PeerIsFull) => Err(full("has no room for us")),
+            Err(Obstacle::NotOpen) => {
+                let why = "is not open on this host: the handle is stale, or from another host";
+                Err(self.refuse(ErrorKind::Refused, address, why))
+            }
         }
-        let why = "is not open on this host: the handle is stale, or from another host";
-        let mailbox = membership.meet(address);
-        let mailbox = mailbox.ok_or_else(|| self.refuse(ErrorKind::Refused, address, why))?;
-        Ok(Some(mailbox))
     }
 
     fn refuse(&self, kind: ErrorKind, address: &[u8], why: &str) -> Error {
@@ -184,69 +200,72 @@ impl Addresses {
         Error::new(kind, format!("the peer's address {address} {why}"))
     }
 
-    pub fn remove(&mut self, objects: &Objects, peer: PeerAddress) {
-        if let Some(entry) = self.entries.get_mut(&peer.0) {
-            entry.users = entry.users.saturating_sub(1);
-            entry.probe = Probe::default();
-            if entry.users == 0 && entry.mailbox.is_none() {
-                self.erase(objects, peer.0);
-            }
+    pub fn remove(&mut self, objects: &Objects, peer: PeerAddress) -> Result<()> {
+        let Some(entry) = self.entries.get_mut(&peer.0) else {
+            return Ok(());
+        };
+        entry.users = entry.users.saturating_sub(1);
+        entry.probe = Probe::default();
+        if entry.users > 0 || matches!(objects.provider.family, Family::Shm | Family::Efa) {
+            return Ok(());
+        }
+        self.erase(objects, peer.0)
+    }
+
+    /// Lets new peers into a full shm endpoint, if it has entries that it can do without.
+    pub fn make_room(&mut self, objects: &Objects) -> Result<()> {
+        match self.membership.as_ref().is_some_and(Membership::is_full) {
+            true => self.evict(objects),
+            false => Ok(()),
         }
     }
 
-    /// Erases the unused shm entries that `is_due` picks.
-    fn evict(&mut self, objects: &Objects, is_due: impl Fn(&Mailbox) -> bool) {
+    /// Erases the unused shm entries whose peers have closed.
+    fn evict(&mut self, objects: &Objects) -> Result<()> {
         if self.membership.is_none() {
-            return;
+            return Ok(());
         }
         let unused = self.entries.iter().filter(|(_, entry)| entry.users == 0);
-        let due = unused.filter(|(_, entry)| entry.mailbox.as_ref().is_some_and(&is_due));
-        for id in due.map(|(&id, _)| id).collect::<Vec<_>>() {
-            self.erase(objects, id);
-        }
+        let is_closed = |entry: &Entry| {
+            let mailbox = entry.mailbox.as_ref();
+            mailbox.is_some_and(|mailbox| mailbox.is_closed(entry.local_pid))
+        };
+        let due: Vec<_> = (unused
+            .filter(|(_, entry)| is_closed(entry))
+            .map(|(&id, _)| id))
+        .collect();
+        due.into_iter().try_for_each(|id| self.erase(objects, id))
     }
 
-    fn erase(&mut self, objects: &Objects, mut id: u64) {
+    fn erase(&mut self, objects: &Objects, mut id: u64) -> Result<()> {
         let Some(entry) = self.entries.remove(&id) else {
-            return;
+            return Ok(());
         };
         self.by_bytes.remove(&entry.bytes);
         // SAFETY: the vector is open and holds the entry, to which nothing is outstanding.
         let result = unsafe { sys::fi_av_remove(objects.vector, &mut id, 1, 0) };
-        let mut outcome = check(&objects.provider, "fi_av_remove", result);
-        if let (Some(membership), Some(mailbox)) = (&self.membership, &entry.mailbox) {
-            outcome = outcome.and_then(|()| membership.forget(mailbox));
-        }
-        if let Err(error) = outcome {
-            log::debug!("{error}");
+        check(&objects.provider, "fi_av_remove", result)?;
+        match (&self.membership, &entry.mailbox) {
+            (Some(membership), Some(mailbox)) => membership.forget(mailbox),
+            _ => Ok(()),
         }
     }
 
-    /// Whether handing the provider `operation` might never return.
-    #[inline(always)]
-    pub fn would_hang(&self, operation: &Operation<'_>) -> bool {
-        let has_ended = |peer: PeerAddress| {
-            let owner = self
-                .entries
-                .get(&peer.0)
-                .and_then(|entry| entry.owner.as_ref());
-            owner.is_some_and(Owner::has_ended)
-        };
+    pub fn watches_owners(&self) -> bool {
         self.watches_owners
-            && match *operation {
-                Operation::Receive { .. } => false,
-                Operation::Send { to, .. }
-                | Operation::Inject { to, .. }
-                | Operation::Write { to, .. }
-                | Operation::InjectWrite { to, .. }
-                | Operation::Read { from: to, .. } => has_ended(to),
-            }
+    }
+
+    /// Whether handing the provider an operation on `peer` might never return.
+    pub fn would_hang(&self, peer: PeerAddress) -> bool {
+        let owner = || self.entries.get(&peer.0)?.owner.as_ref();
+        self.watches_owners && owner().is_some_and(Owner::has_ended)
     }
 
     pub fn is_gone(&mut self, family: Family, suspect: Suspect) -> bool {
         let Some(entry) = self.entries.get_mut(&suspect.address.0) else {
             return false;
         };
+        entry.local_pid = suspect.local_pid;
         match &entry.mailbox {
             Some(mailbox) => mailbox.is_closed(suspect.local_pid),
             // While sends are taken, the connection stands and may still hold the peer's writes.

@@ -7,8 +7,8 @@ use std::slice;
 use super::device::Device;
 use super::endpoint::Endpoint;
 use super::interface::{
-    Access, Completion, Context, Descriptor, Fabric, Local, MemoryKind, Operation, PeerAddress,
-    Posted,
+    Completion, Context, Descriptor, Fabric, Local, MemoryKind, Operation, PeerAddress, Posted,
+    Rights,
 };
 use crate::error::{Error, ErrorKind, Result};
 
@@ -24,6 +24,9 @@ pub struct Bare {
     /// Raw, because the provider writes to them while we hold `&mut self`.
     contexts: NonNull<[Context]>,
     descriptor: Descriptor,
+    /// The provider's own limits, which may be wider than those that the engine keeps to.
+    inject_size: usize,
+    longest_send: usize,
     /// The length of what each slot last received, or `None` while it is busy.
     slots: Vec<Option<usize>>,
     completions: Vec<Completion>,
@@ -43,8 +46,12 @@ impl Bare {
     /// The `len` bytes at `memory`, at least one, stay mapped until the result is dropped.
     pub unsafe fn open(device: &Device, memory: *mut u8, len: usize, slots: usize) -> Result<Self> {
         let contexts: Vec<_> = (0..slots).map(|_| Context::default()).collect();
+        let endpoint = Endpoint::open(device)?;
+        let reported = endpoint.reported()?;
         let mut this = Self {
-            endpoint: Endpoint::open(device)?,
+            endpoint,
+            inject_size: reported.inject_size,
+            longest_send: reported.max_send_size,
             peer: None,
             memory,
             len,
@@ -53,9 +60,9 @@ impl Bare {
             slots: vec![Some(0); slots],
             completions: Vec::with_capacity(64),
         };
-        let (start, access) = (memory as usize, Access::SendAndReceive);
+        let (start, rights) = (memory as usize, Rights::Local);
         // SAFETY: the caller keeps the memory until the endpoint has closed.
-        let registration = unsafe { this.endpoint.register(start, len, MemoryKind::Host, access) };
+        let registration = unsafe { this.endpoint.register(start, len, MemoryKind::Host, rights) };
         this.descriptor = registration?.descriptor;
         Ok(this)
     }
@@ -63,6 +70,11 @@ impl Bare {
     /// What the peer passes to [`connect`](Self::connect).
     pub fn address(&self) -> &[u8] {
         self.endpoint.address()
+    }
+
+    /// The longest message that the provider can send: about 8 KiB on `efa-direct`.
+    pub fn longest_send(&self) -> usize {
+        self.longest_send
     }
 
     /// Names the peer of every later send.
@@ -81,7 +93,10 @@ impl Bare {
     pub unsafe fn post_send(&mut self, slot: usize, range: Range<usize>) -> Result<bool> {
         let to = self.peer.ok_or_else(|| invalid("no peer is connected"))?;
         let (packet, context) = self.claim(slot, range)?;
-        if packet.len > self.endpoint.capabilities().inject_size {
+        if packet.len > self.inject_size {
+            if packet.len > self.longest_send {
+                return Err(self.too_long(packet.len));
+            }
             return self.post(
                 slot,
                 Operation::Send {
@@ -131,6 +146,14 @@ impl Bare {
     #[inline]
     pub fn finished(&self, slot: usize) -> Option<usize> {
         self.slots[slot]
+    }
+
+    #[cold]
+    fn too_long(&self, len: usize) -> Error {
+        let (provider, longest) = (&self.endpoint.capabilities().provider, self.longest_send);
+        invalid(format!(
+            "{provider} sends at most {longest} bytes at once, not {len}"
+        ))
     }
 
     #[inline]

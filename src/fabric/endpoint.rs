@@ -3,33 +3,37 @@
 use std::ffi::{c_int, c_void};
 use std::mem::{self, MaybeUninit};
 use std::ptr::NonNull;
+use std::sync::{Arc, Once};
+use std::time::Instant;
 
 use arrayvec::ArrayVec;
 
 use super::addresses::Addresses;
 use super::device::Device;
-use super::failure::{failed, text};
+use super::efa::{self, Tickets};
+use super::failure::{closed, failed, require_descriptors};
 use super::interface::{
-    Access, Capabilities, Completion, Context, Fabric, Local, MAX_WRITE_PARTS, MemoryKind,
-    Operation, PeerAddress, Posted, Registration, Remote, Signal, Suspect,
+    Capabilities, Completion, Context, Fabric, Local, MAX_WRITE_PARTS, MemoryKind, Operation,
+    PeerAddress, Posted, Registrar, Registration, Remote, Rights, Signal, Suspect,
 };
-use super::memory::Registrar;
 use super::objects::Objects;
-use super::sys::{self, newer};
-use crate::error::{Error, ErrorKind, Result};
+use super::provider::Family;
+use super::queue::{self, AGAIN};
+use super::sys;
+use crate::error::{Error, Result};
 
 /// Completions read by one poll.
 const BATCH: usize = 32;
-
-const AGAIN: isize = -(sys::FI_EAGAIN as isize);
-const ERROR_AVAILABLE: isize = -(sys::FI_EAVAIL as isize);
 
 pub(crate) struct Endpoint {
     /// `None` once closed.
     objects: Option<Objects>,
     addresses: Addresses,
-    registrar: Registrar,
     capabilities: Capabilities,
+    /// On `efa` only.
+    tickets: Option<Tickets>,
+    /// Whether operations must go through [`Endpoint::post_guarded`].
+    is_guarded: bool,
     /// `FI_RX_CQ_DATA`.
     writes_use_receives: bool,
     /// The process that opened it.
@@ -38,24 +42,57 @@ pub(crate) struct Endpoint {
 
 impl Endpoint {
     pub fn open(device: &Device) -> Result<Self> {
+        static WARNED: Once = Once::new();
         let info = device.info();
         let objects = Objects::open(info)?;
-        Ok(Self {
-            addresses: Addresses::new(&objects, info)?,
-            registrar: Registrar::new(info),
-            capabilities: objects.provider.capabilities(objects.reported()),
+        let (provider, addresses) = (&objects.provider, Addresses::new(&objects, info)?);
+        if provider.family == Family::Other {
+            WARNED.call_once(|| {
+                log::warn!(
+                    "fabwire has never been tested on the provider {provider}, and uses only its \
+                     plainest and slowest operations. It knows efa, cxi, verbs, tcp and shm"
+                );
+            });
+        }
+        let tickets = provider.is_efa_protocol().then(Tickets::default);
+        let mut this = Self {
+            is_guarded: tickets.is_some() || addresses.watches_owners(),
+            addresses,
+            capabilities: provider.capabilities(objects.reported()),
+            tickets,
             writes_use_receives: (info.general().mode | info.receive().mode) & sys::FI_RX_CQ_DATA
                 != 0,
             owner: std::process::id(),
             objects: Some(objects),
-        })
+        };
+        if this.tickets.is_some() {
+            // `efa` gives the NIC its receives in the first poll. Until then, peers must resend.
+            let mut completions = Vec::new();
+            this.poll(&mut completions);
+            this.poll_events(&mut completions);
+            if let Some(Completion::Failed { error, .. }) = completions.pop() {
+                return Err(error);
+            }
+        }
+        Ok(this)
+    }
+
+    /// What the provider says of the endpoint, before our own caution.
+    #[cfg(feature = "cli")]
+    pub(super) fn reported(&self) -> Result<super::provider::Reported> {
+        self.objects
+            .as_ref()
+            .map(Objects::reported)
+            .ok_or_else(closed)
     }
 
     #[inline(always)]
     fn completion(&self, entry: &sys::fi_cq_data_entry) -> Option<Completion> {
+        // `sockets` leaves FI_REMOTE_CQ_DATA on the writer's own completion, and shm 2.0 gives
+        // the target's no other flag. So a peer's write is known by what it lacks.
+        const OURS: u64 = sys::FI_SEND | sys::FI_WRITE | sys::FI_READ;
         let (context, len) = (NonNull::new(entry.op_context.cast()), entry.len);
-        // The other flags of a remote write differ between providers and versions.
-        if entry.flags & sys::FI_REMOTE_CQ_DATA == 0 {
+        if entry.flags & (sys::FI_REMOTE_CQ_DATA | OURS) != sys::FI_REMOTE_CQ_DATA {
             return context.map(|context| Completion::Done { context, len });
         }
         Some(Completion::Written {
@@ -65,45 +102,131 @@ impl Endpoint {
         })
     }
 
-    /// What a read of the queue that gave `result` has to report.
-    #[cold]
-    fn failure(&self, objects: &Objects, result: isize) -> Option<Completion> {
-        let unowned = |call, result: isize| Completion::Failed {
-            context: None,
-            error: failed(&objects.provider, call, result as c_int),
-        };
-        if result != ERROR_AVAILABLE {
-            return Some(unowned("fi_cq_read", result));
+    /// Posts on a provider whose faults take some bookkeeping.
+    ///
+    /// # Safety
+    /// As for [`Fabric::post`].
+    #[inline(never)]
+    unsafe fn post_guarded(&mut self, mut operation: Operation<'_>) -> Result<Posted> {
+        let mut ticket = None;
+        if let Some((peer, context)) = operation.transmission() {
+            if self.addresses.would_hang(peer) {
+                return Ok(Posted::Later);
+            }
+            if let (Some(tickets), Some(context)) = (&mut self.tickets, context) {
+                *context = tickets.issue(*context, peer)?;
+                ticket = Some(*context);
+            }
         }
-        // SAFETY: zeroes are valid, and ask the provider to lend its own error data.
-        let mut padded: newer::ErrorEntry = unsafe { mem::zeroed() };
-        // SAFETY: the queue is open, and the entry is large enough for any version.
-        match unsafe { sys::fi_cq_readerr(objects.queue, (&raw mut padded).cast(), 0) } {
-            AGAIN | 0 => return None,
-            result @ ..0 => return Some(unowned("fi_cq_readerr", result)),
-            _ => {}
+        // SAFETY: the caller's promise. `efa` only hands a context back, so a ticket will do.
+        let posted = unsafe { self.post_directly(operation) };
+        if let (Some(tickets), Some(ticket)) = (&mut self.tickets, ticket)
+            && !matches!(posted, Ok(Posted::Yes))
+        {
+            tickets.redeem(ticket);
         }
-        let entry = padded.entry;
-        let mut error = failed(&objects.provider, "a transfer", entry.err);
-        if entry.prov_errno != 0 && objects.provider.is_rdma() {
-            let mut room = [0; 256];
-            let (code, data, len) = (entry.prov_errno, entry.err_data, room.len() - 1);
-            // SAFETY: the error data lives until the next read, and `room` stays terminated.
-            let detail = unsafe {
-                text(sys::fi_cq_strerror(
-                    objects.queue,
-                    code,
+        posted
+    }
+
+    /// # Safety
+    /// As for [`Fabric::post`].
+    #[inline(always)]
+    unsafe fn post_directly(&mut self, operation: Operation<'_>) -> Result<Posted> {
+        let objects = self.objects.as_ref().ok_or_else(closed)?;
+        let endpoint = objects.endpoint;
+        // SAFETY: the endpoint is open, and the caller vouches for the memory and the context.
+        let (call, result) = unsafe {
+            match operation {
+                Operation::Receive { buffer, context } => {
+                    let ((start, len, descriptor), context) =
+                        (buffer.raw(), context.as_ptr().cast());
+                    let any = sys::NO_ADDRESS;
+                    (
+                        "fi_recv",
+                        sys::fi_recv(endpoint, start, len, descriptor, any, context),
+                    )
+                }
+                Operation::Send {
+                    to,
+                    packet,
+                    context,
+                } => {
+                    let ((start, len, descriptor), context) =
+                        (packet.raw(), context.as_ptr().cast());
+                    (
+                        "fi_send",
+                        sys::fi_send(endpoint, start, len, descriptor, to.0, context),
+                    )
+                }
+                Operation::Inject { to, packet } => {
+                    let (start, len) = (packet.as_ptr().cast(), packet.len());
+                    ("fi_inject", sys::fi_inject(endpoint, start, len, to.0))
+                }
+                Operation::Write {
+                    to,
+                    parts,
+                    signal,
+                    context,
+                } => ("fi_writemsg", write(endpoint, to, parts, signal, context)),
+                Operation::InjectWrite {
+                    to,
+                    bytes,
+                    target,
                     data,
-                    room.as_mut_ptr(),
-                    len,
-                ))
-            };
-            error = Error::new(error.kind(), format!("{error} ({detail})"));
+                } => {
+                    let (start, len, data) = (bytes.as_ptr().cast(), bytes.len(), data.into());
+                    let Remote { address, key } = target;
+                    let result =
+                        sys::fi_inject_writedata(endpoint, start, len, data, to.0, address, key);
+                    ("fi_inject_writedata", result)
+                }
+                Operation::Read {
+                    from,
+                    source,
+                    into,
+                    context,
+                } => {
+                    let ((start, len, descriptor), context) = (into.raw(), context.as_ptr().cast());
+                    let Remote { address, key } = source;
+                    let result = sys::fi_read(
+                        endpoint, start, len, descriptor, from.0, address, key, context,
+                    );
+                    ("fi_read", result)
+                }
+            }
+        };
+        match result {
+            0 => Ok(Posted::Yes),
+            AGAIN => Ok(Posted::Later),
+            _ => Err(failed(&objects.provider, call, result as c_int)),
         }
-        // A peer's write has no context of ours, whatever the field holds.
-        let is_ours = entry.flags & sys::FI_REMOTE_WRITE == 0 || self.writes_use_receives;
-        let context = NonNull::new(entry.op_context.cast()).filter(|_| is_ours);
-        Some(Completion::Failed { context, error })
+    }
+
+    /// Turns the tickets in the completions from `first` on back into contexts.
+    #[inline(never)]
+    fn redeem(&mut self, completions: &mut Vec<Completion>, first: usize) {
+        if let Some(tickets) = &mut self.tickets {
+            let repeats = completions.extract_if(first.., |each| !tickets.translate(each));
+            repeats.for_each(drop);
+        }
+    }
+
+    /// Gives our last operations on `efa` a moment to end, and tells whether `fi_close` would
+    /// wait for any. A frozen peer would keep it for ever, and a dead host until the NIC gives up.
+    fn close_would_wait(&mut self) -> bool {
+        let (start, mut completions) = (Instant::now(), Vec::new());
+        // From 2.5 it waits only for the acknowledgements of emulated operations.
+        let waits = self.objects.as_ref().map(Objects::reported);
+        let waits = waits.is_some_and(|it| it.version < (2, 5) || it.emulates_writes);
+        while waits && self.tickets.as_ref().is_some_and(Tickets::any_under_way) {
+            if start.elapsed() > efa::FLUSH_TIME {
+                return true;
+            }
+            std::thread::yield_now();
+            self.poll(&mut completions);
+            completions.clear();
+        }
+        false
     }
 
     /// rxm over verbs crashes in `fi_close` if a message has arrived that was never polled. It
@@ -121,11 +244,6 @@ impl Endpoint {
             }
         }
     }
-}
-
-#[cold]
-fn closed() -> Error {
-    Error::new(ErrorKind::Closed, "the endpoint is closed")
 }
 
 impl Local {
@@ -201,10 +319,9 @@ impl Fabric for Endpoint {
         self.addresses.insert(objects, address)
     }
 
-    fn remove(&mut self, peer: PeerAddress) {
-        if let Some(objects) = &self.objects {
-            self.addresses.remove(objects, peer);
-        }
+    fn remove(&mut self, peer: PeerAddress) -> Result<()> {
+        let objects = self.objects.as_ref();
+        objects.map_or(Ok(()), |objects| self.addresses.remove(objects, peer))
     }
 
     fn is_gone(&mut self, suspect: Suspect) -> bool {
@@ -217,103 +334,32 @@ impl Fabric for Endpoint {
         address: usize,
         len: usize,
         kind: MemoryKind,
-        access: Access,
+        rights: Rights,
     ) -> Result<Registration> {
-        let objects = self.objects.as_mut().ok_or_else(closed)?;
-        let missing = match kind {
-            MemoryKind::Cuda if !self.capabilities.cuda => "CUDA memory",
-            MemoryKind::DmaBuf { .. } if !self.capabilities.dmabuf => "a dma-buf",
-            // SAFETY: the caller's promise.
-            _ => return unsafe { self.registrar.register(objects, address, len, kind, access) },
-        };
-        let message = format!(
-            "{} cannot register {missing} here. That takes the CUDA driver, a libfabric built \
-             with CUDA (1.20 or newer for dma-bufs) and a provider that offers FI_HMEM",
-            objects.provider
-        );
-        Err(Error::new(ErrorKind::InvalidInput, message))
+        let objects = self.objects.as_ref().ok_or_else(closed)?;
+        // SAFETY: the caller's promise.
+        unsafe { objects.regions.register(address, len, kind, rights) }
     }
 
-    fn deregister(&mut self, registration: Registration) {
-        if let Some(objects) = &mut self.objects
-            && let Err(error) = objects.close_region(registration.handle as *mut _)
-        {
-            log::warn!("{error}");
-        }
+    fn registrar(&self) -> Option<Arc<dyn Registrar>> {
+        let objects = self.objects.as_ref()?;
+        let is_allowed = objects.provider.registers_concurrently();
+        is_allowed.then(|| objects.regions.clone() as _)
+    }
+
+    fn deregister(&mut self, registration: Registration) -> Result<()> {
+        let objects = self.objects.as_ref();
+        objects.map_or(Ok(()), |it| it.regions.close(registration.handle))
     }
 
     #[inline(always)]
     unsafe fn post(&mut self, operation: Operation<'_>) -> Result<Posted> {
-        let objects = self.objects.as_ref().ok_or_else(closed)?;
-        if self.addresses.would_hang(&operation) {
-            return Ok(Posted::Later);
-        }
-        let endpoint = objects.endpoint;
-        // SAFETY: the endpoint is open, and the caller vouches for the memory and the context.
-        let (call, result) = unsafe {
-            match operation {
-                Operation::Receive { buffer, context } => {
-                    let ((start, len, descriptor), context) =
-                        (buffer.raw(), context.as_ptr().cast());
-                    let any = sys::NO_ADDRESS;
-                    (
-                        "fi_recv",
-                        sys::fi_recv(endpoint, start, len, descriptor, any, context),
-                    )
-                }
-                Operation::Send {
-                    to,
-                    packet,
-                    context,
-                } => {
-                    let ((start, len, descriptor), context) =
-                        (packet.raw(), context.as_ptr().cast());
-                    (
-                        "fi_send",
-                        sys::fi_send(endpoint, start, len, descriptor, to.0, context),
-                    )
-                }
-                Operation::Inject { to, packet } => {
-                    let (start, len) = (packet.as_ptr().cast(), packet.len());
-                    ("fi_inject", sys::fi_inject(endpoint, start, len, to.0))
-                }
-                Operation::Write {
-                    to,
-                    parts,
-                    signal,
-                    context,
-                } => ("fi_writemsg", write(endpoint, to, parts, signal, context)),
-                Operation::InjectWrite {
-                    to,
-                    bytes,
-                    target,
-                    data,
-                } => {
-                    let (start, len, data) = (bytes.as_ptr().cast(), bytes.len(), data.into());
-                    let Remote { address, key } = target;
-                    let result =
-                        sys::fi_inject_writedata(endpoint, start, len, data, to.0, address, key);
-                    ("fi_inject_writedata", result)
-                }
-                Operation::Read {
-                    from,
-                    source,
-                    into,
-                    context,
-                } => {
-                    let ((start, len, descriptor), context) = (into.raw(), context.as_ptr().cast());
-                    let Remote { address, key } = source;
-                    let result = sys::fi_read(
-                        endpoint, start, len, descriptor, from.0, address, key, context,
-                    );
-                    ("fi_read", result)
-                }
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.is_guarded {
+                false => self.post_directly(operation),
+                true => self.post_guarded(operation),
             }
-        };
-        match result {
-            0 => Ok(Posted::Yes),
-            AGAIN => Ok(Posted::Later),
-            _ => Err(failed(&objects.provider, call, result as c_int)),
         }
     }
 
@@ -323,17 +369,44 @@ impl Fabric for Endpoint {
             return;
         };
         let mut batch = [const { MaybeUninit::<sys::fi_cq_data_entry>::uninit() }; BATCH];
+        let first = completions.len();
         // SAFETY: the queue is open, and has entries of this format.
         match unsafe { sys::fi_cq_read(objects.queue, batch.as_mut_ptr().cast(), BATCH) } {
-            AGAIN => {}
+            AGAIN => return,
             count @ 0.. => {
                 for entry in batch.iter().take(count as usize) {
                     // SAFETY: the provider has filled the first `count` entries.
                     completions.extend(self.completion(unsafe { entry.assume_init_ref() }));
                 }
             }
-            result => completions.extend(self.failure(objects, result)),
+            result => {
+                completions.extend(queue::read_failure(
+                    objects,
+                    result,
+                    self.writes_use_receives,
+                ));
+            }
         }
+        if self.is_guarded {
+            self.redeem(completions, first);
+        }
+    }
+
+    fn poll_events(&mut self, completions: &mut Vec<Completion>) {
+        let Some(objects) = &self.objects else {
+            return;
+        };
+        queue::read_events(objects, completions);
+        if let Err(error) = self.addresses.make_room(objects) {
+            completions.push(queue::unowned(error));
+        }
+    }
+
+    fn diagnose(&self) -> Option<Error> {
+        let objects = self.objects.as_ref()?;
+        // The provider says nothing when it cannot accept a connection, or map a new peer.
+        let needs_one = matches!(objects.provider.family, Family::Tcp | Family::Shm);
+        needs_one.then(|| require_descriptors(1, "accept connections").err())?
     }
 
     fn close(&mut self) -> Result<()> {
@@ -342,8 +415,12 @@ impl Fabric for Endpoint {
             mem::forget(self.objects.take());
         }
         self.drain();
-        let objects = self.objects.take();
-        objects.map_or(Ok(()), |objects| self.addresses.close(objects))
+        let would_wait = self.close_would_wait();
+        match self.objects.take() {
+            Some(mut objects) if would_wait => objects.abandon(),
+            Some(objects) => self.addresses.close(objects),
+            None => Ok(()),
+        }
     }
 }
 

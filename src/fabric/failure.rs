@@ -43,6 +43,11 @@ pub(super) fn failed(provider: &Provider, call: &str, code: c_int) -> Error {
     explain(provider, call, code, limits)
 }
 
+#[cold]
+pub(super) fn closed() -> Error {
+    Error::new(ErrorKind::Closed, "the endpoint is closed")
+}
+
 fn is_about_the_peer(code: c_int) -> bool {
     use libc::*;
     let closed = [

@@ -149,6 +149,20 @@ impl Info {
         NonNull::new(unsafe { sys::fi_dupinfo(self.as_ptr()) }).map(Self)
     }
 
+    /// Shortens the transmit and receive queues, except one whose variable the user has set.
+    pub fn limit_queues(&mut self, size: usize, variables: [&str; 2]) {
+        // SAFETY: the entry is ours alone, and each attribute is an allocation of its own.
+        let sizes = unsafe {
+            let info = self.0.as_mut();
+            [&mut (*info.tx_attr).size, &mut (*info.rx_attr).size]
+        };
+        for (current, variable) in sizes.into_iter().zip(variables) {
+            if std::env::var_os(variable).is_none_or(|value| value.is_empty()) {
+                *current = size.min(*current);
+            }
+        }
+    }
+
     pub fn as_ptr(&self) -> *mut sys::fi_info {
         self.0.as_ptr()
     }

@@ -2,6 +2,7 @@
 
 use std::os::fd::RawFd;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use crate::error::{Error, Result};
 
@@ -38,12 +39,32 @@ pub enum Access {
     SendAndReceive,
 }
 
+/// Who may touch a registered range, and how.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Rights {
+    /// Our own sends and writes read it.
+    Source,
+    /// As [`Rights::Local`], and peers may write and read it too.
+    Target,
+    /// Our own operations read and write it, and no peer may: packet buffers.
+    Local,
+}
+
+impl From<Access> for Rights {
+    fn from(access: Access) -> Self {
+        match access {
+            Access::Send => Self::Source,
+            Access::SendAndReceive => Self::Target,
+        }
+    }
+}
+
 /// What the engine must know about an endpoint. Provider names stay out of the engine.
 #[derive(Clone, Debug)]
 pub(crate) struct Capabilities {
     /// The provider's name. Peers must agree on it.
     pub provider: String,
-    /// The longest send, and the longest write, that may be injected.
+    /// The longest send, and the longest write, that may be injected. With 0, nothing may be.
     pub inject_size: usize,
     /// The longest packet worth sending: the provider's maximum, or less where a longer
     /// send takes a slower route.
@@ -62,6 +83,10 @@ pub(crate) struct Capabilities {
     pub target_fetches: bool,
     /// Whether a write that never completes holds up every later one, to any peer.
     pub writes_share_a_queue: bool,
+    /// Whether [`Fabric::deregister`] stops the peers' writes into a range, also those under
+    /// way. It makes memory safe to free where a silent peer gives no proof of its death.
+    #[allow(dead_code, reason = "the engine does not use it yet")]
+    pub deregistration_fences: bool,
     /// Whether [`MemoryKind::Cuda`] can be registered.
     pub cuda: bool,
     /// Whether [`MemoryKind::DmaBuf`] can be registered.
@@ -69,7 +94,7 @@ pub(crate) struct Capabilities {
 }
 
 /// A peer's entry in an endpoint's address vector.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct PeerAddress(pub u64);
 
 /// A provider's local descriptor of a registration. It may be null.
@@ -156,6 +181,21 @@ pub(crate) enum Operation<'a> {
     },
 }
 
+impl Operation<'_> {
+    /// The peer of a transmission, and its context unless it is injected.
+    pub fn transmission(&mut self) -> Option<(PeerAddress, Option<&mut NonNull<Context>>)> {
+        match self {
+            Self::Receive { .. } => None,
+            Self::Inject { to, .. } | Self::InjectWrite { to, .. } => Some((*to, None)),
+            Self::Send { to, context, .. }
+            | Self::Write { to, context, .. }
+            | Self::Read {
+                from: to, context, ..
+            } => Some((*to, Some(context))),
+        }
+    }
+}
+
 /// Whether the provider took an operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
@@ -184,6 +224,10 @@ pub(crate) enum Completion {
     Failed {
         context: Option<NonNull<Context>>,
         error: Error,
+        /// Whether the peer's NIC said that the endpoint addressed does not exist. That is proof:
+        /// this endpoint of the peer will not touch our memory again. Other operations on it may
+        /// still fail later, or never end.
+        peer_gone: bool,
     },
 }
 
@@ -200,7 +244,25 @@ pub(crate) struct Suspect {
     pub refusing: bool,
 }
 
+/// Registers memory for an endpoint, from any thread and while the endpoint is in use.
+pub(crate) trait Registrar: Send + Sync {
+    /// As [`Fabric::register`]. The registration ends with [`Fabric::deregister`] or
+    /// [`Fabric::close`], which waits for this call. After that close, this call fails.
+    ///
+    /// # Safety
+    /// As for [`Fabric::register`].
+    unsafe fn register(
+        &self,
+        address: usize,
+        len: usize,
+        kind: MemoryKind,
+        rights: Rights,
+    ) -> Result<Registration>;
+}
+
 /// One reliable, unconnected endpoint that promises no ordering. The caller serialises calls.
+///
+/// No method logs, so the caller may hold a lock.
 pub(crate) trait Fabric: Send {
     fn capabilities(&self) -> &Capabilities;
 
@@ -215,10 +277,11 @@ pub(crate) trait Fabric: Send {
     fn insert(&mut self, address: &[u8]) -> Result<PeerAddress>;
 
     /// Forgets a peer to which no operation is outstanding.
-    fn remove(&mut self, peer: PeerAddress);
+    fn remove(&mut self, peer: PeerAddress) -> Result<()>;
 
-    /// Whether the peer's endpoint is certain to be closed, so that it will not touch our
-    /// memory again, and what was posted to it touches none either, completed or not.
+    /// Whether the peer's endpoint is closed, so that it will not touch our memory again, and
+    /// what was posted to it touches none either, completed or not. On tcp this is only a hint:
+    /// a firewall refuses connections too.
     /// It never blocks, and may need several calls to find out.
     fn is_gone(&mut self, suspect: Suspect) -> bool;
 
@@ -231,11 +294,18 @@ pub(crate) trait Fabric: Send {
         address: usize,
         len: usize,
         kind: MemoryKind,
-        access: Access,
+        rights: Rights,
     ) -> Result<Registration>;
 
-    /// Ends a registration. This does not stop a write that is under way.
-    fn deregister(&mut self, registration: Registration);
+    /// A way to register without holding up the endpoint, where registering is slow.
+    #[allow(dead_code, reason = "the engine does not use it yet")]
+    fn registrar(&self) -> Option<Arc<dyn Registrar>> {
+        None
+    }
+
+    /// Ends a registration that no operation of ours uses. A peer's write that is under way
+    /// goes on, except under [`Capabilities::deregistration_fences`].
+    fn deregister(&mut self, registration: Registration) -> Result<()>;
 
     /// Hands an operation to the provider.
     ///
@@ -248,7 +318,19 @@ pub(crate) trait Fabric: Send {
     /// Drives the provider once and appends a batch of completions.
     fn poll(&mut self, completions: &mut Vec<Completion>);
 
-    /// Closes the endpoint and ends every registration. No other call may follow.
+    /// Appends the failures that the provider reports apart from its completions, which belong
+    /// to no operation. They wait without limit, so a call on each timer tick is enough.
+    fn poll_events(&mut self, _completions: &mut Vec<Completion>) {}
+
+    /// A limit of this process that keeps peers from connecting to the endpoint, if one is
+    /// reached just now. It costs a few system calls.
+    #[allow(dead_code, reason = "the engine does not use it yet")]
+    fn diagnose(&self) -> Option<Error> {
+        None
+    }
+
+    /// Closes the endpoint and ends every registration, in bounded time whatever the peers do.
+    /// No other call may follow.
     ///
     /// After `Ok`, no memory is touched again. After an error, everything that was posted
     /// or advertised must be leaked.

@@ -1,50 +1,161 @@
 //! Registers host and device memory under each provider's rules.
 
+use std::collections::HashSet;
 use std::ffi::c_void;
 use std::ptr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::failure::check;
+use parking_lot::{Mutex, RwLock};
+
+use super::failure::{check, closed};
 use super::info::Info;
-use super::interface::{Access, Descriptor, MemoryKind, Registration};
-use super::objects::Objects;
+use super::interface::{Descriptor, MemoryKind, Registrar, Registration, Rights};
+use super::provider::Provider;
 use super::sys::newer;
 use super::{cuda, sys};
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 
 const SOURCE_ACCESS: u64 = sys::FI_SEND | sys::FI_WRITE;
+const LOCAL_ACCESS: u64 = SOURCE_ACCESS | sys::FI_RECV | sys::FI_READ;
+pub(super) const EVERY_ACCESS: u64 = LOCAL_ACCESS | sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE;
 
-pub(super) const EVERY_ACCESS: u64 =
-    SOURCE_ACCESS | sys::FI_RECV | sys::FI_READ | sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE;
-
-pub(super) struct Registrar {
+/// The memory regions of one endpoint.
+pub(super) struct Regions {
+    provider: Provider,
     /// `FI_MR_VIRT_ADDR`: peers name our memory by address, and not by offset.
     uses_addresses: bool,
-    /// The last key that we chose. Counting on puts off reuse for as long as the key's size
-    /// allows, so that a late write finds no region.
-    key: u64,
+    /// The next key that we choose. It starts at a random number, so that a write meant for
+    /// another endpoint finds no region, and counts on, so that a late one finds none either.
+    key: AtomicU64,
     key_mask: u64,
+    /// `None` unless the endpoint is open. Each registration holds it, so a close waits for them.
+    home: RwLock<Option<Home>>,
+    /// The address of each open `fid_mr`.
+    open: Mutex<HashSet<usize>>,
 }
 
-impl Registrar {
-    pub fn new(info: &Info) -> Self {
+/// Where regions are made.
+pub(super) struct Home {
+    pub domain: *mut sys::fid_domain,
+    /// Under `FI_MR_ENDPOINT`, what each region must be bound to.
+    pub endpoint: Option<*mut sys::fid_ep>,
+    pub cuda: bool,
+    pub dmabuf: bool,
+}
+
+// SAFETY: the regions are handed to other threads only where the provider locks what a
+// registration touches: see `Provider::registers_concurrently`.
+unsafe impl Send for Home {}
+// SAFETY: as above.
+unsafe impl Sync for Home {}
+
+impl Regions {
+    pub fn new(info: &Info) -> Result<Self> {
         let key_bytes = info.domain().mr_key_size.clamp(1, 8);
-        Self {
+        Ok(Self {
+            provider: info.provider(),
             uses_addresses: info.has_memory_mode(sys::FI_MR_VIRT_ADDR),
-            key: 0,
+            key: super::random()?.into(),
             key_mask: u64::MAX >> (64 - 8 * key_bytes),
-        }
+            home: RwLock::default(),
+            open: Mutex::default(),
+        })
     }
 
     /// # Safety
-    /// As for [`Fabric::register`](super::Fabric::register).
-    pub unsafe fn register(
-        &mut self,
-        objects: &mut Objects,
+    /// The objects stay open until [`Regions::seal`] has returned.
+    pub unsafe fn settle(&self, home: Home) {
+        *self.home.write() = Some(home);
+    }
+
+    /// Waits for the registrations under way, and refuses any more.
+    pub fn seal(&self) {
+        *self.home.write() = None;
+    }
+
+    /// Closes a region, unless it is closed already.
+    pub fn close(&self, handle: usize) -> Result<()> {
+        if !self.open.lock().remove(&handle) {
+            return Ok(());
+        }
+        // SAFETY: the set held it, so it is open.
+        let result = unsafe { sys::fi_close(ptr::with_exposed_provenance_mut(handle)) };
+        check(&self.provider, "fi_close of a memory region", result)
+    }
+
+    pub fn close_all(&self) -> Result<()> {
+        let handles = self.open.lock().clone();
+        let outcomes = handles.into_iter().map(|handle| self.close(handle));
+        outcomes.fold(Ok(()), Result::and)
+    }
+
+    /// # Safety
+    /// The attributes name memory that stays valid until the region is closed.
+    unsafe fn create(
+        &self,
+        home: &Home,
+        mut attributes: newer::MemoryAttributes,
+        flags: u64,
+        len: usize,
+    ) -> Result<*mut sys::fid_mr> {
+        let (mut region, mut result) = (ptr::null_mut(), 0);
+        // After a wrap, each live region can be in the way once.
+        let attempts = self.open.lock().len() + 1;
+        for _ in 0..attempts {
+            attributes.requested_key = self.key.fetch_add(1, Relaxed) & self.key_mask;
+            let attributes = (&raw const attributes).cast();
+            // SAFETY: the domain is open, and the caller vouches for the range.
+            result = unsafe { sys::fi_mr_regattr(home.domain, attributes, flags, &mut region) };
+            if result != -(sys::FI_ENOKEY as i32) {
+                break;
+            }
+        }
+        if result < 0 {
+            check(&self.provider, &format!("registering {len} bytes"), result)?;
+        }
+        let handle = region.expose_provenance();
+        self.open.lock().insert(handle);
+        let Some(endpoint) = home.endpoint else {
+            return Ok(region);
+        };
+        // SAFETY: the region has just been opened, in the endpoint's domain.
+        let bound = unsafe {
+            let result = sys::fi_mr_bind(region, endpoint.cast(), 0);
+            check(&self.provider, "fi_mr_bind", result)
+                .and_then(|()| check(&self.provider, "fi_mr_enable", sys::fi_mr_enable(region)))
+        };
+        match bound {
+            Ok(()) => Ok(region),
+            Err(error) => self.close(handle).and(Err(error)),
+        }
+    }
+
+    fn require_support(&self, home: &Home, kind: MemoryKind) -> Result<()> {
+        let missing = match kind {
+            MemoryKind::Cuda if !home.cuda => "CUDA memory",
+            MemoryKind::DmaBuf { .. } if !home.dmabuf => "a dma-buf",
+            _ => return Ok(()),
+        };
+        let message = format!(
+            "{} cannot register {missing} here. That takes the CUDA driver, a libfabric built \
+             with CUDA (1.20 or newer for dma-bufs) and a provider that offers FI_HMEM",
+            self.provider
+        );
+        Err(Error::new(ErrorKind::InvalidInput, message))
+    }
+}
+
+impl Registrar for Regions {
+    unsafe fn register(
+        &self,
         address: usize,
         len: usize,
         kind: MemoryKind,
-        access: Access,
+        rights: Rights,
     ) -> Result<Registration> {
+        let home = self.home.read();
+        let home = home.as_ref().ok_or_else(closed)?;
+        self.require_support(home, kind)?;
         let span = libc::iovec {
             iov_base: address as *mut c_void,
             iov_len: len,
@@ -66,12 +177,13 @@ impl Registrar {
             MemoryKind::Host => (sys::fi_hmem_iface_FI_HMEM_SYSTEM, 0),
             _ => (sys::fi_hmem_iface_FI_HMEM_CUDA, cuda::device_of(address)?),
         };
-        let mut attributes = newer::MemoryAttributes {
+        let attributes = newer::MemoryAttributes {
             range,
             range_count: 1,
-            access: match access {
-                Access::Send => SOURCE_ACCESS,
-                Access::SendAndReceive => EVERY_ACCESS,
+            access: match rights {
+                Rights::Source => SOURCE_ACCESS,
+                Rights::Local => LOCAL_ACCESS,
+                Rights::Target => EVERY_ACCESS,
             },
             offset: 0,
             requested_key: 0,
@@ -80,33 +192,12 @@ impl Registrar {
             device: newer::Device([device, 0]),
             later_fields: [0; 8],
         };
-
-        let (mut region, mut result) = (ptr::null_mut(), 0);
-        // After a wrap, each live region can be in the way once.
-        for _ in 0..=objects.regions.len() {
-            self.key = self.key.wrapping_add(1) & self.key_mask;
-            attributes.requested_key = self.key;
-            let attributes = (&raw const attributes).cast();
-            // SAFETY: the domain is open, and the caller vouches for the range.
-            result = unsafe { sys::fi_mr_regattr(objects.domain, attributes, flags, &mut region) };
-            if result != -(sys::FI_ENOKEY as i32) {
-                break;
-            }
-        }
-        if result < 0 {
-            let call = format!("registering {len} bytes");
-            check(&objects.provider, &call, result)?;
-        }
-        objects.regions.insert(region);
-        if objects.binds_regions
-            && let Err(error) = bind(objects, region)
-        {
-            return objects.close_region(region).and(Err(error));
-        }
+        // SAFETY: the caller's promise.
+        let region = unsafe { self.create(home, attributes, flags, len) }?;
         // SAFETY: the region is open and enabled, which makes its key final.
         let (descriptor, key) = unsafe { (sys::fi_mr_desc(region), sys::fi_mr_key(region)) };
         Ok(Registration {
-            handle: region as usize,
+            handle: region.addr(),
             descriptor: Descriptor(descriptor as usize),
             key,
             remote_base: if self.uses_addresses {
@@ -118,44 +209,57 @@ impl Registrar {
     }
 }
 
-fn bind(objects: &Objects, region: *mut sys::fid_mr) -> Result<()> {
-    // SAFETY: the caller has just opened the region, in the endpoint's domain.
-    unsafe {
-        let result = sys::fi_mr_bind(region, objects.endpoint.cast(), 0);
-        check(&objects.provider, "fi_mr_bind", result)?;
-        check(&objects.provider, "fi_mr_enable", sys::fi_mr_enable(region))
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use std::sync::{Arc, Barrier};
+
+    use super::super::objects::Objects;
     use super::super::tests::device;
     use super::*;
 
+    fn register(regions: &Regions) -> Result<Registration> {
+        static MEMORY: [u8; 8] = [0; 8];
+        // SAFETY: the memory is static, and nothing is posted.
+        unsafe { regions.register(MEMORY.as_ptr().addr(), 8, MemoryKind::Host, Rights::Source) }
+    }
+
     #[test]
     fn keys_wrap_and_step_over_those_in_use() {
-        let device = device("tcp");
-        let mut objects = Objects::open(device.info()).unwrap();
-        let mut registrar = Registrar::new(device.info());
-        registrar.key_mask = 3;
-        let memory = [0_u8; 8];
-        let mut register = |objects: &mut Objects| {
-            let address = memory.as_ptr() as usize;
-            // SAFETY: nothing is posted, so the memory is never touched.
-            unsafe {
-                registrar.register(
-                    objects,
-                    address,
-                    8,
-                    MemoryKind::Host,
-                    Access::SendAndReceive,
-                )
-            }
-        };
-        let all = [(); 4].map(|()| register(&mut objects).unwrap());
+        let mut objects = Objects::open(device("tcp").info()).unwrap();
+        let regions = Arc::get_mut(&mut objects.regions).unwrap();
+        (regions.key, regions.key_mask) = (1.into(), 3);
+        let all = [(); 4].map(|()| register(regions).unwrap());
         assert_eq!(all.map(|registration| registration.key), [1, 2, 3, 0]);
-        assert!(register(&mut objects).is_err());
-        objects.close_region(all[0].handle as *mut _).unwrap();
-        assert_eq!(register(&mut objects).unwrap().key, 1);
+        assert!(register(regions).is_err());
+        regions.close(all[0].handle).unwrap();
+        assert_eq!(register(regions).unwrap().key, 1);
+    }
+
+    #[test]
+    fn two_endpoints_choose_keys_that_are_far_apart() {
+        let first_key = |()| {
+            let objects = Objects::open(device("tcp").info()).unwrap();
+            register(&objects.regions).unwrap().key
+        };
+        let [one, other] = [(); 2].map(first_key);
+        assert!(one.abs_diff(other) > 1 << 32, "{one:#x} {other:#x}");
+    }
+
+    #[test]
+    fn a_close_ends_the_registrations_of_another_thread() {
+        let mut objects = Objects::open(device("tcp").info()).unwrap();
+        let (regions, started) = (objects.regions.clone(), Barrier::new(2));
+        std::thread::scope(|scope| {
+            let registering = scope.spawn(|| {
+                register(&regions).unwrap();
+                started.wait();
+                std::iter::repeat_with(|| register(&regions)).find_map(Result::err)
+            });
+            started.wait();
+            // A region that was left open would make the domain busy.
+            objects.close().unwrap();
+            let refusal = registering.join().unwrap().unwrap();
+            assert_eq!(refusal.kind(), ErrorKind::Closed);
+        });
     }
 }

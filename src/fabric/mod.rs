@@ -6,6 +6,7 @@ mod bare;
 mod cuda;
 mod device;
 mod discovery;
+mod efa;
 mod endpoint;
 mod failure;
 mod info;
@@ -19,6 +20,8 @@ mod objects;
 mod platform;
 mod policy;
 mod provider;
+mod queue;
+mod seats;
 mod selection;
 mod shm;
 #[cfg(test)]
@@ -49,7 +52,7 @@ use interface::Descriptor;
 pub use interface::{Access, MemoryKind};
 pub(crate) use interface::{
     Capabilities, Completion, Context, Fabric, Local, MAX_WRITE_PARTS, Operation, PeerAddress,
-    Posted, Registration, Remote, Signal, Suspect,
+    Posted, Registration, Remote, Rights, Signal, Suspect,
 };
 #[cfg(feature = "nccl")]
 pub(crate) use platform::EFA_FORK_SAFE;
@@ -62,3 +65,13 @@ pub(crate) use topology::best_rails;
 pub use topology::{NicGroup, nic_groups};
 #[cfg(feature = "cli")]
 pub use universe::universe_size;
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// A number from the kernel, so that it differs in a forked child too.
+pub(crate) fn random() -> Result<u64> {
+    getrandom::u64().map_err(|cause| {
+        let message = format!("the system gave no random bytes: {cause}");
+        Error::new(ErrorKind::System, message)
+    })
+}

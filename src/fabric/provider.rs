@@ -13,6 +13,7 @@ pub(super) enum Family {
     Efa,
     Verbs,
     Cxi,
+    /// One that we know nothing of. Only plain sends and delivery-complete writes are trusted.
     Other,
 }
 
@@ -35,6 +36,8 @@ pub(super) struct Reported {
     pub cq_data_size: usize,
     /// Whether cxi's conditions for remote CQ data hold: the user's opt-in, and its own keys.
     pub cxi_write_data: bool,
+    /// Whether `efa` makes writes out of sends and reads, because the NIC has none.
+    pub emulates_writes: bool,
     pub cuda: bool,
 }
 
@@ -76,6 +79,18 @@ impl Provider {
         self.family == Family::Tcp || matches!(core, Some("udp" | "sockets"))
     }
 
+    /// Whether it is `efa` with its protocol in software, and not `efa-direct`.
+    pub fn is_efa_protocol(&self) -> bool {
+        self.family == Family::Efa && self.name != EFA_DIRECT
+    }
+
+    /// Whether a thread may register memory while another uses the endpoint. libfabric promises
+    /// that everywhere, but under `FI_THREAD_DOMAIN` tcp takes no lock on its table of keys, and
+    /// cxi none on the endpoint's queue through which it enables a region.
+    pub fn registers_concurrently(&self) -> bool {
+        matches!(self.family, Family::Efa | Family::Verbs)
+    }
+
     fn is_rxm(&self) -> bool {
         self.name.ends_with(";ofi_rxm")
     }
@@ -99,7 +114,11 @@ impl Provider {
         let packet_size = packet_size.min(reported.max_send_size);
         Capabilities {
             provider: self.name.clone(),
-            inject_size: reported.inject_size.min(packet_size),
+            inject_size: match self.family {
+                // An injection's failure has no context, so it would not say which peer is gone.
+                Family::Efa | Family::Other => 0,
+                _ => reported.inject_size.min(packet_size),
+            },
             packet_size,
             max_write_size: reported.max_write_size.min(LONGEST_WRITE),
             // Only on tcp does gathering save a system call.
@@ -109,9 +128,11 @@ impl Provider {
             },
             receive_depth: reported.receive_depth,
             write_data: reported.cq_data_size >= 4 && self.has_sound_write_data(reported),
-            target_fetches: self.family == Family::Shm,
+            target_fetches: matches!(self.family, Family::Shm | Family::Other),
             // 2.6 is the first that we have seen get past a dead peer's write.
             writes_share_a_queue: self.family == Family::Shm && reported.version < (2, 6),
+            // EFA's NIC checks the key of each packet, and we use no registration cache there.
+            deregistration_fences: self.family == Family::Efa && !reported.emulates_writes,
             cuda: reported.cuda,
             dmabuf: reported.cuda && self.is_rdma() && reported.version >= (1, 20),
         }
@@ -124,6 +145,7 @@ impl Provider {
             // On 1.17 these report the length as 0. 1.22 is the first that we have seen get it right.
             family if family == Family::Tcp || self.is_rxm() => reported.version >= (1, 22),
             Family::Cxi => reported.version >= (2, 5) && reported.cxi_write_data,
+            Family::Other => false,
             _ => true,
         }
     }
@@ -148,6 +170,7 @@ mod tests {
         receive_depth: 256,
         cq_data_size: 8,
         cxi_write_data: false,
+        emulates_writes: false,
         cuda: true,
     };
 
@@ -160,6 +183,7 @@ mod tests {
             ("net;ofi_rxm", (1, 17), false, false),
             ("verbs;ofi_rxm", (1, 17), false, false),
             ("verbs;ofi_rxm", (1, 22), false, true),
+            ("sockets", (2, 6), false, false),
             ("cxi", (2, 4), true, false),
             ("cxi", (2, 5), false, false),
             ("cxi", (2, 5), true, true),

@@ -2,39 +2,55 @@
 //! share this process.
 
 use std::fs;
-use std::io::ErrorKind;
+use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use parking_lot::Mutex;
 
 use super::objects::Objects;
-use crate::error::Result;
+use super::seats::Seats;
+use crate::error::{Error, ErrorKind, Result};
 
-/// The size of the provider's table of peers, which is fixed when libfabric is built.
-pub(super) const MAX_PEERS: usize = 256;
+const PREFIX: &str = "fi_shm://";
 
 /// The file in `/dev/shm` through which an endpoint receives.
 #[derive(Clone, PartialEq, Eq)]
 pub(super) struct Mailbox {
     path: PathBuf,
-    /// Names are made from process ids, so they come back.
-    inode: u64,
+    /// The number that ends its name. It is never 0.
+    id: u64,
 }
 
-/// `PID:UID:INDEX`, if the bytes are an address of this provider.
+/// An address that no endpoint has had. The provider's own are made from the process id, and
+/// so collide with the files of a killed process, or of one in another pid namespace.
+pub(super) fn new_address() -> Result<Vec<u8>> {
+    // SAFETY: the call has no precondition.
+    let (pid, uid) = (std::process::id(), unsafe { libc::getuid() });
+    Ok(format!("{PREFIX}{pid}:{uid}:{}\0", super::random()? | 1).into_bytes())
+}
+
+/// `PID:UID:NUMBER`, if the bytes are an address of this provider.
 pub(super) fn name(address: &[u8]) -> Option<&str> {
-    let name = address.strip_prefix(b"fi_shm://")?.strip_suffix(b"\0")?;
+    let name = address
+        .strip_prefix(PREFIX.as_bytes())?
+        .strip_suffix(b"\0")?;
     let is_plain = !name.is_empty() && name.iter().all(|&c| c.is_ascii_digit() || c == b':');
     str::from_utf8(name).ok().filter(|_| is_plain)
 }
 
 impl Mailbox {
-    pub fn find(address: &[u8]) -> Option<Self> {
-        let path = PathBuf::from("/dev/shm").join(name(address)?);
-        let inode = fs::metadata(&path).ok()?.ino();
-        Some(Self { path, inode })
+    fn of(address: &[u8]) -> Option<Self> {
+        let name = name(address)?;
+        Some(Self {
+            path: PathBuf::from("/dev/shm").join(name),
+            id: name
+                .rsplit(':')
+                .next()?
+                .parse()
+                .ok()
+                .filter(|&id| id != 0)?,
+        })
     }
 
     /// Whether its endpoint is closed. `pid` is the owner, if we can see that process.
@@ -42,10 +58,7 @@ impl Mailbox {
         if let Some(member) = MEMBERS.lock().iter().find(|m| m.mailbox == *self) {
             return member.parked.is_some();
         }
-        let is_unlinked = match fs::metadata(&self.path) {
-            Ok(metadata) => metadata.ino() != self.inode,
-            Err(error) => error.kind() == ErrorKind::NotFound,
-        };
+        let is_unlinked = matches!(fs::exists(&self.path), Ok(false));
         // The provider also unlinks its files on SIGINT and SIGTERM, which a process may survive.
         pid.is_some_and(is_dead) || is_unlinked && !pid.is_some_and(|pid| self.is_mapped_by(pid))
     }
@@ -90,7 +103,7 @@ fn is_dead(pid: u32) -> bool {
     };
     // SAFETY: signal 0 is not sent; the call only checks that the process exists.
     if unsafe { libc::kill(pid, 0) } != 0 {
-        return std::io::Error::last_os_error().raw_os_error() == Some(libc::ESRCH);
+        return io::Error::last_os_error().raw_os_error() == Some(libc::ESRCH);
     }
     // A main thread that ended before the others is shown as a zombie too.
     fs::read_to_string(format!("/proc/{pid}/status"))
@@ -112,43 +125,82 @@ struct Member {
 }
 
 /// An endpoint's place among those of this process.
-pub(super) struct Membership(Mailbox);
+pub(super) struct Membership {
+    mailbox: Mailbox,
+    seats: Seats,
+}
+
+/// Why a peer cannot be reached.
+pub(super) enum Obstacle {
+    NotOpen,
+    WeAreFull,
+    PeerIsFull,
+}
 
 impl Membership {
-    pub fn join(address: &[u8]) -> Option<Self> {
-        let mailbox = Mailbox::find(address)?;
+    pub fn join(address: &[u8]) -> Result<Self> {
+        let joined = Mailbox::of(address).ok_or(io::ErrorKind::InvalidFilename.into());
+        let joined = joined.and_then(|mailbox| Ok((Seats::create(&mailbox.path)?, mailbox)));
+        let (seats, mailbox) = joined.map_err(|cause: io::Error| {
+            let message = format!("cannot extend an shm endpoint's file in /dev/shm: {cause}");
+            Error::new(ErrorKind::System, message)
+        })?;
         MEMBERS.lock().push(Member {
             mailbox: mailbox.clone(),
             neighbours: Vec::new(),
             parked: None,
         });
-        Some(Self(mailbox))
+        Ok(Self { mailbox, seats })
     }
 
-    /// Finds the mailbox of an open endpoint, and keeps it mapped if it is in this process.
-    pub fn meet(&self, address: &[u8]) -> Option<Mailbox> {
+    /// Seats an open endpoint and ourselves in each other's tables, and keeps it mapped if it is
+    /// in this process. Gives its mailbox, and its address as the provider should get it.
+    pub fn meet(&self, address: &[u8]) -> Result<(Mailbox, Vec<u8>), Obstacle> {
         // Under the lock, no member closes between the look-up and the note.
         let mut members = MEMBERS.lock();
-        let peer = Mailbox::find(address)?;
-        match members.iter().find(|member| member.mailbox == peer) {
-            Some(member) if member.parked.is_some() => return None,
+        let (own, peer) = (
+            &self.mailbox,
+            Mailbox::of(address).ok_or(Obstacle::NotOpen)?,
+        );
+        let neighbour = members.iter().find(|member| member.mailbox == peer);
+        if neighbour.is_some_and(|member| member.parked.is_some()) {
+            return Err(Obstacle::NotOpen);
+        }
+        let their_seats = Seats::open(&peer.path).map_err(|_| Obstacle::NotOpen)?;
+        let was_seated = self.seats.holds(peer.id);
+        if !self.seats.take(peer.id) {
+            return Err(Obstacle::WeAreFull);
+        }
+        if !their_seats.take(own.id) {
+            self.seats.release(peer.id);
+            return Err(Obstacle::PeerIsFull);
+        }
+        let mut spelling = address.to_vec();
+        if neighbour.is_some() && peer != *own {
+            // On 2.6 the side that connects does not note where a neighbour is mapped, and then
+            // crashes on its first long message. With a slash, the name is not a neighbour's.
+            if !was_seated && super::libfabric_version() >= (2, 5) {
+                spelling.insert(PREFIX.len(), b'/');
+            }
             // Our first send enters us in the peer's table, without its owner's doing.
-            Some(_) if peer != self.0 => {
-                for member in members.iter_mut() {
-                    if member.mailbox == self.0 {
-                        member.neighbours.push(peer.clone());
-                    } else if member.mailbox == peer {
-                        member.neighbours.push(self.0.clone());
-                    }
+            for member in members.iter_mut() {
+                if member.mailbox == *own {
+                    member.neighbours.push(peer.clone());
+                } else if member.mailbox == peer {
+                    member.neighbours.push(own.clone());
                 }
             }
-            _ => {}
         }
-        Some(peer)
+        Ok((peer, spelling))
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.seats.is_full()
     }
 
     /// Notes that `peer` has left our address vector.
     pub fn forget(&self, peer: &Mailbox) -> Result<()> {
+        self.seats.release(peer.id);
         self.update(|member| member.neighbours.retain(|neighbour| neighbour != peer))
     }
 
@@ -162,7 +214,10 @@ impl Membership {
 
     fn update(&self, change: impl FnOnce(&mut Member)) -> Result<()> {
         let mut members = MEMBERS.lock();
-        if let Some(member) = members.iter_mut().find(|member| member.mailbox == self.0) {
+        if let Some(member) = members
+            .iter_mut()
+            .find(|member| member.mailbox == self.mailbox)
+        {
             change(member);
         }
         let needed: Vec<_> = members.iter().flat_map(|m| m.neighbours.clone()).collect();

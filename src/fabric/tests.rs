@@ -26,9 +26,9 @@ struct Side {
 impl Side {
     fn open(device: &Device) -> Self {
         let (mut endpoint, mut memory) = (Endpoint::open(device).unwrap(), vec![0; LEN]);
-        let (start, access) = (memory.as_mut_ptr() as usize, Access::SendAndReceive);
+        let (start, rights) = (memory.as_mut_ptr() as usize, Rights::Target);
         // SAFETY: the memory outlives the endpoint.
-        let registration = unsafe { endpoint.register(start, LEN, MemoryKind::Host, access) };
+        let registration = unsafe { endpoint.register(start, LEN, MemoryKind::Host, rights) };
         Self {
             endpoint,
             memory,
@@ -234,9 +234,9 @@ fn an_address_stays_until_each_insertion_is_removed() {
         let mut pair = Pair::open(provider);
         let address = pair.far.endpoint.address().to_vec();
         assert_eq!(pair.near.endpoint.insert(&address).unwrap(), pair.to);
-        pair.near.endpoint.remove(pair.to);
+        pair.near.endpoint.remove(pair.to).unwrap();
         pair.send(8);
-        pair.near.endpoint.remove(pair.to);
+        pair.near.endpoint.remove(pair.to).unwrap();
         pair.to = pair.near.endpoint.insert(&address).unwrap();
         pair.send(8);
     }
@@ -305,7 +305,7 @@ fn shm_leaves_no_file_and_refuses_a_closed_peer() {
     let files = [&near, &far].map(|side| side.endpoint.describe(side.endpoint.address()));
     assert!(files.iter().all(|file| std::fs::exists(file).unwrap()));
     drop(far);
-    near.endpoint.remove(to);
+    near.endpoint.remove(to).unwrap();
     assert_eq!(
         near.endpoint.insert(&address).unwrap_err().kind(),
         ErrorKind::Refused
@@ -316,13 +316,131 @@ fn shm_leaves_no_file_and_refuses_a_closed_peer() {
 }
 
 #[test]
+fn shm_endpoints_of_one_process_write_to_each_other() {
+    let mut pair = Pair::open("shm");
+    for _ in 0..2 {
+        let (to, context) = (pair.to, pair.near.context(0));
+        let parts = &[(pair.near.local(0, LEN), pair.far.remote(0))];
+        let signal = Signal::Delivery;
+        pair.run(
+            Operation::Write {
+                to,
+                parts,
+                signal,
+                context,
+            },
+            1,
+            0,
+        );
+        assert!(pair.far.memory == pair.near.memory);
+
+        std::mem::swap(&mut pair.near, &mut pair.far);
+        pair.near.memory.reverse();
+        pair.to = pair
+            .near
+            .endpoint
+            .insert(pair.far.endpoint.address())
+            .unwrap();
+    }
+}
+
+#[test]
+fn a_full_shm_endpoint_is_left_alone_until_a_peer_has_gone() {
+    let Pair { mut near, far, to } = Pair::open("shm");
+    let address = near.endpoint.address().to_vec();
+    let seats = seats::Seats::open(near.endpoint.describe(&address).as_ref()).unwrap();
+    let others = (1..).take_while(|&other| seats.take(other));
+    assert_eq!(others.count(), seats::MAX_PEERS - 1);
+
+    let mut newcomer = Endpoint::open(&device("shm")).unwrap();
+    let error = newcomer.insert(&address).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Exhausted, "{error}");
+    assert!(error.to_string().contains("at most 256 peers"), "{error}");
+
+    drop(far);
+    near.endpoint.remove(to).unwrap();
+    near.endpoint.poll_events(&mut near.completions);
+    newcomer.insert(&address).unwrap();
+}
+
+#[test]
+fn shm_names_owe_nothing_to_the_order_of_opening() {
+    // A killed process with our pid would have left files that end in 0, 1, 2 and so on.
+    let endpoint = Endpoint::open(&device("shm")).unwrap();
+    let name = endpoint.describe(endpoint.address());
+    let number: u64 = name.rsplit(':').next().unwrap().parse().unwrap();
+    assert!(number > 1 << 24, "{name}");
+}
+
+#[test]
+fn our_own_write_is_never_taken_for_a_peers() {
+    // `sockets` is not in every build of libfabric.
+    let config = Config::new().provider("sockets").devices("=lo");
+    for provider in Device::discover(&config)
+        .map(|_| "sockets")
+        .into_iter()
+        .chain(["shm"])
+    {
+        let mut pair = Pair::open(provider);
+        assert_eq!(
+            pair.near.endpoint.capabilities().write_data,
+            provider == "shm"
+        );
+        let (to, context) = (pair.to, pair.near.context(0));
+        let parts = &[(pair.near.local(0, 8), pair.far.remote(0))];
+        let signal = Signal::Data(7);
+        let arrival = pair.run(
+            Operation::Write {
+                to,
+                parts,
+                signal,
+                context,
+            },
+            1,
+            1,
+        );
+        assert!(matches!(arrival, Some(Completion::Written { data: 7, .. })));
+    }
+}
+
+#[test]
+fn packet_buffers_cannot_be_written_by_a_peer() {
+    let mut pair = Pair::open("tcp");
+    let (far, start) = (
+        &mut pair.far.endpoint,
+        pair.far.memory.as_mut_ptr() as usize,
+    );
+    // SAFETY: the memory outlives the endpoint.
+    pair.far.registration =
+        unsafe { far.register(start, LEN, MemoryKind::Host, Rights::Local) }.unwrap();
+    pair.send(8);
+
+    let (to, context) = (pair.to, pair.near.context(0));
+    let parts = &[(pair.near.local(8, 8), pair.far.remote(8))];
+    let signal = Signal::Delivery;
+    assert!(pair.near.try_post(Operation::Write {
+        to,
+        parts,
+        signal,
+        context
+    }));
+    let is_ours = |completion: &Completion| matches!(completion, Completion::Failed { context: Some(c), .. } if *c == context);
+    until("the failure", || {
+        pair.near.poll();
+        pair.far.poll();
+        pair.near.completions.iter().any(is_ours)
+    });
+    assert_eq!(pair.far.memory[8..16], [0; 8]);
+}
+
+#[test]
 fn device_memory_is_refused_where_it_is_not_offered() {
     let device = device("tcp;ofi_rxm");
     let mut endpoint = Endpoint::open(&device).unwrap();
     for kind in [MemoryKind::Cuda, MemoryKind::DmaBuf { fd: -1, offset: 0 }] {
         assert!(!device.supports(kind));
         // SAFETY: the kind is refused before the range is looked at.
-        let error = unsafe { endpoint.register(4096, 1, kind, Access::Send) }.unwrap_err();
+        let error = unsafe { endpoint.register(4096, 1, kind, Rights::Source) }.unwrap_err();
         assert!(error.to_string().contains("FI_HMEM"), "{error}");
     }
 }

@@ -273,7 +273,7 @@ pub fn assert_lost(error: &Error, pid: u32) {
         "{error}"
     );
     assert!(
-        ["127.0.0.1:", "192.0.2.", "/dev/shm/"]
+        ["127.0.0.1:", "192.0.2.", "/dev/shm/", "efa://[fe80:"]
             .iter()
             .any(|at| message.contains(at)),
         "{error}"

@@ -6,7 +6,7 @@ use arrayvec::ArrayVec;
 
 use super::Core;
 use crate::error::{Error, ErrorKind, Result};
-use crate::fabric::{Access, Fabric, MemoryKind, Registration};
+use crate::fabric::{Access, Fabric, MemoryKind, Registration, Rights};
 use crate::protocol::{Id, MAX_RAILS, Span, Table};
 
 pub(crate) type MemoryId = Id<Memory>;
@@ -79,12 +79,12 @@ pub(super) unsafe fn register_on_all(
     rails: &mut [impl Fabric],
     (address, len): (usize, usize),
     kind: MemoryKind,
-    access: Access,
+    rights: Rights,
 ) -> Result<Registrations> {
     let mut registrations = Registrations::new();
     for rail in 0..rails.len() {
         // SAFETY: the caller's promise.
-        match unsafe { rails[rail].register(address, len, kind, access) } {
+        match unsafe { rails[rail].register(address, len, kind, rights) } {
             Ok(registration) => registrations.push(registration),
             Err(error) => {
                 deregister_from_all(rails, registrations);
@@ -98,7 +98,9 @@ pub(super) unsafe fn register_on_all(
 /// Closed endpoints have left `rails`, and took their registrations with them.
 fn deregister_from_all(rails: &mut [impl Fabric], registrations: Registrations) {
     for (rail, registration) in rails.iter_mut().zip(registrations) {
-        rail.deregister(registration);
+        if let Err(error) = rail.deregister(registration) {
+            log::warn!("{error}");
+        }
     }
 }
 
@@ -239,7 +241,7 @@ impl<F: Fabric> Core<F> {
         let registrations = match registry.shared.get(&key) {
             Some((registrations, _)) => registrations.clone(),
             // SAFETY: each user of the registration keeps the range valid while it uses it.
-            None => unsafe { register_on_all(rails, (address, len), kind, access) }?,
+            None => unsafe { register_on_all(rails, (address, len), kind, access.into()) }?,
         };
         let shared = registry.shared.entry(key);
         shared.or_insert_with(|| (registrations.clone(), 0)).1 += 1;

@@ -246,6 +246,13 @@ impl<F: Fabric> Core<F> {
 
     #[inline(always)]
     fn handle_completion(&mut self, completion: Completion) {
+        let peer_gone = matches!(
+            completion,
+            Completion::Failed {
+                peer_gone: true,
+                ..
+            }
+        );
         let (context, outcome) = match completion {
             Completion::Done { context, len } => (context, Ok(len)),
             Completion::Written {
@@ -262,7 +269,7 @@ impl<F: Fabric> Core<F> {
                 }
                 return;
             }
-            Completion::Failed { context, error } => {
+            Completion::Failed { context, error, .. } => {
                 match context.filter(|&context| self.operations.owns(context)) {
                     Some(context) => (context, Err(error)),
                     // If a peer lost something by it, its link's timeouts will tell.
@@ -271,7 +278,14 @@ impl<F: Fabric> Core<F> {
             }
         };
         // SAFETY: a success gives back a context that was posted, and a failure's was checked.
-        match unsafe { self.operations.end(context) } {
+        let purpose = unsafe { self.operations.end(context) };
+        if let Some(Purpose::Send { link, .. } | Purpose::Write { link, .. }) = purpose
+            && peer_gone
+            && self.protocol.links().get(link).is_some()
+        {
+            self.protocol.handle_gone(&mut self.resources, link);
+        }
+        match purpose {
             Some(Purpose::Receive { rail, packet }) => self.handle_received(rail, packet, outcome),
             Some(Purpose::Send { link, packet }) => self.handle_sent(link, packet, outcome.err()),
             Some(Purpose::Write { link, write, len }) => {

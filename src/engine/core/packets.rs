@@ -4,7 +4,7 @@ use super::Core;
 use super::memory::{Registrations, register_on_all};
 use super::operations::Purpose;
 use crate::error::{Error, Result};
-use crate::fabric::{Access, Fabric, Local, MemoryKind, Operation, Posted};
+use crate::fabric::{Fabric, Local, MemoryKind, Operation, Posted, Rights};
 use crate::protocol::{CONTROL_PACKET_SIZE, LinkId};
 
 /// The pool grows by this many buffers at a time.
@@ -82,9 +82,9 @@ impl PacketPool {
         let stride = (self.size.div_ceil(CACHE_LINE) | 1) * CACHE_LINE;
         let mut storage = vec![0; stride * PACKETS_PER_CHUNK + CACHE_LINE];
         let start = storage.as_mut_ptr().expose_provenance();
-        let (range, access) = ((start, storage.len()), Access::SendAndReceive);
+        let (range, rights) = ((start, storage.len()), Rights::Local);
         // SAFETY: the chunk keeps the storage until the endpoints have closed.
-        let registrations = unsafe { register_on_all(rails, range, MemoryKind::Host, access) }?;
+        let registrations = unsafe { register_on_all(rails, range, MemoryKind::Host, rights) }?;
         let chunk = self.chunks.len();
         self.chunks.push(Chunk {
             _storage: storage,

@@ -144,6 +144,10 @@ impl<F: Fabric> Core<F> {
         if self.resources.is_closed() {
             return;
         }
+        for rail in &mut self.resources.rails {
+            rail.poll_events(&mut self.completions);
+        }
+        self.handle_completions();
         for index in 0..self.protocol.links().span() {
             if let Some(link) = self.protocol.links().id_at(index) {
                 self.protocol
@@ -220,7 +224,9 @@ impl<F: Fabric> Core<F> {
         // Some providers never complete what was posted to a dead peer. Its entry must stay.
         let addresses = std::mem::take(peer).addresses.into_iter().filter(|_| idle);
         for (rail, address) in self.resources.rails.iter_mut().zip(addresses) {
-            rail.remove(address);
+            if let Err(error) = rail.remove(address) {
+                log::debug!("{error}");
+            }
         }
         self.writing.retain(|&other| other != id);
         self.protocol.remove_link(id);

@@ -10,8 +10,8 @@ use super::transfer::{Fate, Kind, Piece, Transfer};
 use super::{Network, State};
 use crate::error::Result;
 use crate::fabric::{
-    Access, Capabilities, Completion, Context, Descriptor, Fabric, Local, MemoryKind, Operation,
-    PeerAddress, Posted, Registration, Remote, Signal, Suspect,
+    Capabilities, Completion, Context, Descriptor, Fabric, Local, MemoryKind, Operation,
+    PeerAddress, Posted, Registration, Remote, Rights, Signal, Suspect,
 };
 
 /// Fills an address after the number of its port.
@@ -79,8 +79,9 @@ impl Fabric for Simulated {
         Ok(self.state().ports[self.port].insert(peer))
     }
 
-    fn remove(&mut self, peer: PeerAddress) {
+    fn remove(&mut self, peer: PeerAddress) -> Result<()> {
         self.state().ports[self.port].remove(peer);
+        Ok(())
     }
 
     fn is_gone(&mut self, suspect: Suspect) -> bool {
@@ -104,7 +105,7 @@ impl Fabric for Simulated {
         address: usize,
         len: usize,
         kind: MemoryKind,
-        access: Access,
+        rights: Rights,
     ) -> Result<Registration> {
         assert!(len > 0 && address != 0, "an empty range was registered");
         let mut state = self.state();
@@ -138,7 +139,7 @@ impl Fabric for Simulated {
             backing: backing.unwrap_or(address),
             remote_base: registration.remote_base,
             key: registration.key,
-            access,
+            rights,
         };
         let port = &mut state.ports[self.port];
         port.regions.insert(registration.handle, region);
@@ -146,8 +147,9 @@ impl Fabric for Simulated {
         Ok(registration)
     }
 
-    fn deregister(&mut self, registration: Registration) {
+    fn deregister(&mut self, registration: Registration) -> Result<()> {
         self.state().ports[self.port].deregister(registration.handle);
+        Ok(())
     }
 
     unsafe fn post(&mut self, operation: Operation<'_>) -> Result<Posted> {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::ptr::{self, NonNull};
 
 use crate::error::{Error, ErrorKind};
-use crate::fabric::{Access, Completion, Context, Local, PeerAddress, Remote};
+use crate::fabric::{Completion, Context, Local, PeerAddress, Remote, Rights};
 
 /// What the provider leaves in a context that it owns.
 const SCRIBBLE: [usize; 8] = [0x5c21_bb1e; 8];
@@ -33,7 +33,7 @@ pub(super) struct Region {
     pub backing: usize,
     pub remote_base: u64,
     pub key: u64,
-    pub access: Access,
+    pub rights: Rights,
 }
 
 /// An operation whose completion has not been polled.
@@ -130,7 +130,7 @@ impl Port {
         let Range { start, end } = region.range;
         let covered = start <= local.address && local.address + local.len <= end;
         assert!(covered, "{local:?} is outside its registration");
-        let allowed = !written || region.access == Access::SendAndReceive;
+        let allowed = !written || region.rights != Rights::Source;
         assert!(allowed, "{local:?} is registered for sending only");
         region.backing + (local.address - start)
     }
@@ -140,7 +140,7 @@ impl Port {
         let region = self.regions.values().find(|r| r.key == remote.key)?;
         let offset = remote.address.checked_sub(region.remote_base)? as usize;
         let covered = offset.checked_add(len)? <= region.range.len();
-        (covered && region.access == Access::SendAndReceive).then(|| region.backing + offset)
+        (covered && region.rights == Rights::Target).then(|| region.backing + offset)
     }
 
     /// Takes a context over, and returns its address.
@@ -176,7 +176,11 @@ impl Port {
 
     pub fn fail(&mut self, context: Option<usize>, what: &str) {
         let (context, error) = (context.map(pointer), simulated_error(what));
-        (self.completions).push_back(Completion::Failed { context, error });
+        (self.completions).push_back(Completion::Failed {
+            context,
+            error,
+            peer_gone: false,
+        });
     }
 
     pub fn announce_write(&mut self, data: u32, len: usize, consumed: Option<Receive>) {

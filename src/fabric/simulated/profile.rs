@@ -56,6 +56,7 @@ impl Profile {
                 write_data: true,
                 target_fetches: false,
                 writes_share_a_queue: false,
+                deregistration_fences: false,
                 cuda: true,
                 dmabuf: true,
             },

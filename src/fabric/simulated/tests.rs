@@ -5,8 +5,8 @@ use std::ptr::NonNull;
 
 use super::*;
 use crate::fabric::{
-    Access, Completion, Context, Fabric, Local, MemoryKind, Operation, PeerAddress, Posted,
-    Registration, Remote, Signal,
+    Completion, Context, Fabric, Local, MemoryKind, Operation, PeerAddress, Posted, Registration,
+    Remote, Rights, Signal,
 };
 
 const LEN: usize = 256;
@@ -30,7 +30,7 @@ impl Bench {
         let mut endpoint = Simulated::open(&network, 0);
         let memory = Memory::new(&network, 2 * LEN, false);
         memory.write(0, &[7; LEN]);
-        let (kind, access) = (MemoryKind::Host, Access::SendAndReceive);
+        let (kind, access) = (MemoryKind::Host, Rights::Target);
         // SAFETY: the memory is dropped after the endpoint.
         let registration = unsafe { endpoint.register(memory.address(), 2 * LEN, kind, access) };
         let address = endpoint.address().to_vec();
@@ -117,11 +117,11 @@ fn a_deregistration_does_not_stop_a_write() {
     let mut bench = Bench::new(Profile::tcp(), 10);
     let (start, kind) = (bench.memory.address() + LEN, MemoryKind::Host);
     // SAFETY: the memory is dropped after the endpoint.
-    let target = unsafe { (bench.endpoint).register(start, LEN, kind, Access::SendAndReceive) };
+    let target = unsafe { (bench.endpoint).register(start, LEN, kind, Rights::Target) };
     let target = target.unwrap();
     bench.registration.key = target.key;
     bench.write(0);
-    bench.endpoint.deregister(target);
+    bench.endpoint.deregister(target).unwrap();
     bench.drain();
     assert_eq!(bench.memory.read(LEN..2 * LEN), [7; LEN]);
 }
@@ -186,5 +186,5 @@ fn a_touched_context_is_caught() {
 fn a_peer_removed_too_early_is_caught() {
     let mut bench = Bench::new(Profile::efa(), 0);
     bench.write(LEN);
-    bench.endpoint.remove(bench.peer);
+    bench.endpoint.remove(bench.peer).unwrap();
 }
