@@ -4,7 +4,7 @@
 //! cargo build --example ring
 //! mpirun -n 4 target/debug/examples/ring
 //! torchrun --no-python --nproc-per-node 4 target/debug/examples/ring
-//! srun -n 4 target/debug/examples/ring
+//! srun -N 1 -n 4 target/debug/examples/ring
 //! ```
 
 use std::time::Duration;

@@ -1,21 +1,26 @@
 //! A client's end of a connection to the server. Every call blocks, and none spins.
 
 use std::io::{self, Read, Write};
-use std::net::{Shutdown, TcpStream};
 use std::time::Duration;
 
-use super::refusal;
-use super::socket::{self, Settings};
+use super::settings::Settings;
+use super::socket::{self, Deadline, TimedStream, after, earliest};
 use super::wire::{self, HEADER, MAX_REPLY, Reply, Request};
+use super::{address, refusal};
 use crate::{Error, ErrorKind, Result};
 
 /// How long a leaving client waits for the server to take note.
 const FAREWELL: Duration = Duration::from_secs(1);
+/// The longest wait for a connection to a host that has several addresses. One of them may swallow
+/// packets while another refuses only until the server starts.
+const CONNECT_ROUND: Duration = Duration::from_secs(4);
 
 /// Why a request has no answer.
 pub enum Fault {
     /// The server could not be reached, or the connection broke. A later attempt may work.
     Unreachable(io::Error),
+    /// The server's name does not resolve. Its DNS record may be yet to come.
+    Unresolved(io::Error),
     /// The server said no, or is not one of ours.
     Final(Error),
 }
@@ -37,43 +42,34 @@ impl From<io::Error> for Fault {
 }
 
 pub struct Client {
-    stream: TcpStream,
+    stream: TimedStream,
     pub address: String,
 }
 
 impl Client {
-    /// Connects and shows the token. Each step may take `timeout`, which must not be zero.
+    /// Connects and shows the token.
     pub fn connect(
         address: &str,
         settings: &Settings,
         job: &str,
-        timeout: Duration,
+        deadline: Deadline,
     ) -> Result<Self, Fault> {
-        let candidates = socket::resolve(address)?;
+        let candidates = address::resolve(address)?;
         settings.require_token_for(candidates[0])?;
         if candidates[0].port() == 0 {
             let message = format!("workers need the server's real port, which {address} lacks");
             return Err(refusal(message).into());
         }
-        let mut stream = Err(io::ErrorKind::AddrNotAvailable.into());
-        for candidate in candidates {
-            stream = stream.or_else(|_| TcpStream::connect_timeout(&candidate, timeout));
-        }
-        let stream = stream?;
-        // Connecting to an unused port of the ephemeral range now and then connects a socket
-        // to itself.
-        if stream.local_addr()? == stream.peer_addr()? {
-            socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
-            return Err(io::Error::from(io::ErrorKind::ConnectionRefused).into());
-        }
-        socket::prepare(&stream, settings.peer_timeout)?;
+        let round = after(CONNECT_ROUND).filter(|_| candidates.len() > 1);
+        let stream = socket::connect(&candidates, earliest([deadline, round]))?;
+        let stream = TimedStream::new(stream, settings.peer_timeout)?;
         let address = address.to_owned();
         let mut client = Self { stream, address };
         let hello = Request::Hello {
             token: settings.token.clone(),
             job: job.to_owned(),
         };
-        client.ask(&hello, Some(timeout), done)?;
+        client.ask(&hello, deadline, done)?;
         Ok(client)
     }
 
@@ -81,11 +77,10 @@ impl Client {
     pub fn ask<T>(
         &mut self,
         request: &Request,
-        timeout: Option<Duration>,
+        deadline: Deadline,
         expect: impl FnOnce(Reply) -> Option<T>,
     ) -> Result<T, Fault> {
-        self.stream.set_write_timeout(timeout)?;
-        self.stream.set_read_timeout(timeout)?;
+        self.stream.deadline = deadline;
         self.stream.write_all(&request.encode())?;
         match self.read_reply()? {
             Some(Reply::Failed(error)) => Err(Fault::Final(error)),
@@ -111,8 +106,8 @@ impl Client {
 
     /// Ends the connection, and waits until the server has freed this client's rank.
     pub fn leave(&mut self) -> io::Result<()> {
-        self.stream.shutdown(Shutdown::Write)?;
-        self.stream.set_read_timeout(Some(FAREWELL))?;
+        self.stream.stop_writing()?;
+        self.stream.deadline = after(FAREWELL);
         self.stream.read(&mut [0]).map(drop)
     }
 }
@@ -122,6 +117,10 @@ impl Fault {
     pub fn into_error(self, kind: ErrorKind, context: &str) -> Error {
         match self {
             Self::Unreachable(cause) => Error::new(kind, format!("{context}: {cause}")),
+            Self::Unresolved(cause) => Error::new(
+                kind,
+                format!("{context}: the name does not resolve ({cause})"),
+            ),
             Self::Final(error) => error,
         }
     }

@@ -1,14 +1,15 @@
 //! The description of a job, with which a worker joins it or a supervisor changes it.
 
 use std::time::{Duration, Instant};
-use std::{fmt, io, thread};
+use std::{fmt, io};
 
 use super::client::{Client, Fault};
 use super::launcher::{self, Launch};
 use super::members::Change;
 use super::registry::check_rank;
 use super::server::{self, Limits};
-use super::socket::Settings;
+use super::settings::Settings;
+use super::socket::{self, Deadline, after, earliest, has_passed};
 use super::wire::{Identity, Reply, Request, Seat, check_name};
 use super::{Member, Membership, Server, Worker, refusal};
 use crate::config::variable;
@@ -19,6 +20,8 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const VERDICT_GRACE: Duration = Duration::from_secs(2);
 const FIRST_RETRY: Duration = Duration::from_millis(5);
 const SLOWEST_RETRY: Duration = Duration::from_millis(250);
+/// Thousands of workers may ask one name server.
+const SLOWEST_LOOKUP: Duration = Duration::from_secs(1);
 
 /// A named job, and who this process is in it.
 ///
@@ -55,8 +58,9 @@ impl Job {
     /// launcher, it is a job of one worker.
     ///
     /// The ranks meet at [`Config::bootstrap`]. Without it they meet on loopback if all are on
-    /// this host, or else at `MASTER_ADDR`, on a port that follows from the job's name. Rank 0
-    /// hosts the server, unless one is there already.
+    /// this host, or else at `MASTER_ADDR` or the first node of the Slurm step, on a port that
+    /// follows from the job's name. The first rank on that host runs the server, unless one is
+    /// there already. Across hosts, all need the same [`Config::bootstrap_token`].
     pub fn from_launcher(config: &Config) -> Result<Self> {
         let mut job = Self::new("alone", config);
         let settings = job.settings.as_mut().map_err(|error| error.clone())?;
@@ -104,7 +108,8 @@ impl Job {
         }
     }
 
-    /// Waits until every worker of the job has joined. The server may start later.
+    /// Waits until every worker of the job has joined. The server may start later, and its name
+    /// may come to resolve later.
     ///
     /// # Errors
     /// [`ErrorKind::TimedOut`] names the missing ranks. [`ErrorKind::Bootstrap`] is a duplicate
@@ -116,12 +121,13 @@ impl Job {
             Identity::Member { name } => check_name("a member's name", name)?,
         }
         let mut job = self.clone();
-        let server = self.host()?;
+        let deadline = self.deadline();
+        let server = self.retry(deadline, || self.host())?;
         if let (Some(server), Ok(settings)) = (&server, &mut job.settings) {
             let address = &mut settings.address;
             address.get_or_insert_with(|| server.address().to_string());
         }
-        let (client, seat) = job.take_seat()?;
+        let (client, seat) = job.take_seat(deadline)?;
         Ok(Worker::new(job, client, seat, server))
     }
 
@@ -156,13 +162,13 @@ impl Job {
     fn ask_for_members(&self, request: &Request) -> Result<Membership> {
         check_name("a job's name", &self.name)?;
         let (address, settings) = self.meeting_point()?;
-        let timeout = self.timeout.max(VERDICT_GRACE);
+        let deadline = after(self.timeout.max(VERDICT_GRACE));
         let membership = |reply| match reply {
             Reply::Members(membership) => Some(membership),
             _ => None,
         };
-        Client::connect(address, settings, &self.name, timeout)
-            .and_then(|mut client| client.ask(request, Some(timeout), membership))
+        Client::connect(address, settings, &self.name, deadline)
+            .and_then(|mut client| client.ask(request, deadline, membership))
             .map_err(|fault| {
                 let context = format!("cannot reach the bootstrap server at {address}");
                 fault.into_error(ErrorKind::Bootstrap, &context)
@@ -184,12 +190,19 @@ impl Job {
         Ok((address, settings))
     }
 
+    /// When a join that starts now times out.
+    pub(super) fn deadline(&self) -> Deadline {
+        after(self.timeout)
+    }
+
     /// Starts the server if that falls to this worker.
-    fn host(&self) -> Result<Option<Server>> {
+    fn host(&self) -> Result<Option<Server>, Fault> {
         let settings = self.settings()?;
-        let is_first = matches!(self.identity, Identity::Ranked { rank: 0, .. });
+        let is_rank_zero = matches!(self.identity, Identity::Ranked { rank: 0, .. });
         let (address, may_exist) = match (&self.launch, &settings.address) {
-            (Some(launch), _) if is_first => (&*launch.address, launch.is_named),
+            (Some(launch), _) if is_rank_zero || launch.is_on_any_host && launch.is_first_here => {
+                (&*launch.address, launch.is_on_any_host)
+            }
             (None, None) if self.world_size() == Some(1) => (server::ANY_LOCAL_PORT, false),
             _ => return Ok(None),
         };
@@ -198,51 +211,65 @@ impl Job {
             matches!(cause.kind(), AddrInUse | AddrNotAvailable)
         };
         match server::listen(address, settings)? {
-            Ok(listener) => {
-                Server::serve(listener, settings, Some(&self.name), Limits::default()).map(Some)
+            Ok(listeners) => {
+                let server =
+                    Server::serve(listeners, settings, Some(&self.name), Limits::default());
+                Ok(Some(server?))
             }
             Err(cause) if may_exist && is_elsewhere(&cause) => Ok(None),
-            Err(cause) => Err(server::cannot_listen(address, &cause)),
+            Err(cause) => Err(server::cannot_listen(address, &cause).into()),
         }
     }
 
     /// Joins, trying again while the server is yet to start or is an earlier run's that ends.
-    pub(super) fn take_seat(&self) -> Result<(Client, Seat)> {
+    pub(super) fn take_seat(&self, deadline: Deadline) -> Result<(Client, Seat)> {
         let (address, settings) = self.meeting_point()?;
-        let started = Instant::now();
-        let left = || self.timeout.saturating_sub(started.elapsed());
-        let patience = || left().saturating_add(VERDICT_GRACE);
-        let attempt = || {
+        let left = || deadline.map_or(Duration::MAX, |at| at - Instant::now());
+        let patience = || after(left().saturating_add(VERDICT_GRACE));
+        self.retry(deadline, || {
             let mut client = Client::connect(address, settings, &self.name, patience())?;
             let join = Request::Join {
                 identity: self.identity.clone(),
                 timeout: left(),
             };
-            let seat = client.ask(&join, Some(patience()), |reply| match reply {
+            let seat = client.ask(&join, patience(), |reply| match reply {
                 Reply::Joined(seat) if seat.rank < seat.world_size => Some(seat),
                 _ => None,
             })?;
             Ok((client, seat))
-        };
+        })
+    }
+
+    /// Repeats a step of a join until it works, fails for good or `deadline` has passed.
+    fn retry<T>(&self, deadline: Deadline, attempt: impl Fn() -> Result<T, Fault>) -> Result<T> {
         let mut pause = FIRST_RETRY;
         loop {
-            match attempt() {
-                Ok(seated) => return Ok(seated),
-                Err(Fault::Unreachable(_)) if !left().is_zero() => thread::sleep(pause.min(left())),
-                Err(fault) => {
-                    let hint = match self.launch {
-                        Some(_) => " (missing rank: 0, which hosts it)",
-                        None => "",
-                    };
-                    let context = format!(
-                        "job {:?}: the join timed out with no bootstrap server at {address}{hint}",
-                        self.name
-                    );
-                    return Err(fault.into_error(ErrorKind::TimedOut, &context));
-                }
-            }
-            pause = SLOWEST_RETRY.min(pause * 2);
+            let slowest = match attempt() {
+                Ok(outcome) => return Ok(outcome),
+                Err(Fault::Final(error)) => return Err(error),
+                Err(fault) if has_passed(deadline) => return Err(self.timed_out(fault)),
+                Err(Fault::Unreachable(_)) => SLOWEST_RETRY,
+                Err(Fault::Unresolved(_)) => SLOWEST_LOOKUP,
+            };
+            socket::poll(&mut [], earliest([deadline, after(pause)]));
+            pause = slowest.min(pause * 2);
         }
+    }
+
+    fn timed_out(&self, last: Fault) -> Error {
+        let hint = match (&self.launch, &last) {
+            (None, _) | (_, Fault::Unresolved(_)) => "",
+            (Some(launch), _) if launch.is_on_any_host => {
+                " (missing rank: 0, or the first on that host, which hosts it)"
+            }
+            (Some(_), _) => " (missing rank: 0, which hosts it)",
+        };
+        let address = self.meeting_point().map_or("", |(address, _)| address);
+        let context = format!(
+            "job {:?}: the join timed out with no bootstrap server at {address}{hint}",
+            self.name
+        );
+        last.into_error(ErrorKind::TimedOut, &context)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Reads rank, world size, job and meeting point from a launcher's variables.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::Ipv4Addr;
 use std::ops::Range;
 
 use super::refusal;
@@ -12,6 +12,12 @@ use crate::Result;
 const PORTS: Range<u32> = 20_000..28_192;
 /// Slurm gives ids from here up to steps that `srun` did not start, such as `salloc`'s shell.
 const FIRST_SPECIAL_STEP: usize = 0xffff_fff0;
+/// The hosts of a Slurm step. The first that is set counts.
+const SLURM_NODES: [&str; 3] = [
+    "SLURM_STEP_NODELIST",
+    "SLURM_JOB_NODELIST",
+    "SLURM_NODELIST",
+];
 
 /// Looks up an environment variable.
 pub type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -23,8 +29,10 @@ pub struct Launch {
     pub rank: usize,
     pub world_size: usize,
     pub address: String,
-    /// The user named the address, so a server may be there already.
-    pub is_named: bool,
+    /// The address need not be on rank 0's host, and a server may be there already.
+    pub is_on_any_host: bool,
+    /// This is the first rank on its host.
+    pub is_first_here: bool,
 }
 
 /// The variables of one launcher. Where there are several, the first that is set counts.
@@ -32,6 +40,7 @@ struct Launcher {
     name: &'static str,
     rank: &'static str,
     world_size: &'static [&'static str],
+    rank_on_this_host: &'static str,
     ranks_on_this_host: &'static [&'static str],
     hosts: &'static [&'static str],
     /// All of these together tell one job from another, and are the same on every rank.
@@ -42,6 +51,7 @@ const TORCHRUN: Launcher = Launcher {
     name: "torchrun",
     rank: "RANK",
     world_size: &["WORLD_SIZE"],
+    rank_on_this_host: "LOCAL_RANK",
     ranks_on_this_host: &["LOCAL_WORLD_SIZE"],
     hosts: &[],
     identity: &["TORCHELASTIC_RUN_ID", "MASTER_PORT"],
@@ -51,6 +61,7 @@ const OPEN_MPI: Launcher = Launcher {
     name: "openmpi",
     rank: "OMPI_COMM_WORLD_RANK",
     world_size: &["OMPI_COMM_WORLD_SIZE"],
+    rank_on_this_host: "OMPI_COMM_WORLD_LOCAL_RANK",
     ranks_on_this_host: &["OMPI_COMM_WORLD_LOCAL_SIZE"],
     hosts: &[],
     identity: &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"],
@@ -60,6 +71,7 @@ const MPICH: Launcher = Launcher {
     name: "mpich",
     rank: "PMI_RANK",
     world_size: &["PMI_SIZE"],
+    rank_on_this_host: "MPI_LOCALRANKID",
     ranks_on_this_host: &["MPI_LOCALNRANKS"],
     hosts: &[],
     identity: &["SLURM_JOB_ID", "MASTER_PORT"],
@@ -69,6 +81,7 @@ const SRUN: Launcher = Launcher {
     name: "srun",
     rank: "SLURM_PROCID",
     world_size: &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"],
+    rank_on_this_host: "SLURM_LOCALID",
     ranks_on_this_host: &[],
     hosts: &["SLURM_STEP_NUM_NODES", "SLURM_NNODES"],
     identity: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
@@ -76,7 +89,8 @@ const SRUN: Launcher = Launcher {
 
 /// The launch that this process is part of, unless it is the only rank.
 pub fn detect(variables: Variables, named_address: Option<&str>) -> Result<Option<Launch>> {
-    let variables = &|name: &str| variables(name).filter(|value| !value.trim().is_empty());
+    let trimmed = |name: &str| Some(variables(name)?.trim().to_owned());
+    let variables = &|name: &str| trimmed(name).filter(|value| !value.is_empty());
     let Some(launcher) = innermost(variables)? else {
         return Ok(None);
     };
@@ -105,18 +119,23 @@ pub fn detect(variables: Variables, named_address: Option<&str>) -> Result<Optio
     }
     let job = parts.join("-").replace(char::is_whitespace, "_");
 
-    let address = match (named_address, master) {
-        (Some(address), _) => address.to_owned(),
-        _ if is_local => loopback_address(&job),
-        (None, Some(host)) if host.parse::<Ipv6Addr>().is_ok() => {
-            format!("[{host}]:{}", port(&job))
-        }
-        (None, Some(host)) => format!("{host}:{}", port(&job)),
-        (None, None) => {
+    let nodes = (SLURM_NODES.iter().find_map(|name| variables(name)))
+        .filter(|_| launcher.name == SRUN.name);
+    let on_our_port = |host: &str| match host.contains(':') && !host.starts_with('[') {
+        true => format!("[{host}]:{}", port(&job)),
+        false => format!("{host}:{}", port(&job)),
+    };
+    let (address, is_on_any_host) = match (named_address, master, nodes) {
+        (Some(address), ..) => (address.to_owned(), true),
+        _ if is_local => (loopback_address(&job), false),
+        (None, Some(host), _) => (on_our_port(&host), false),
+        (None, None, Some(nodes)) => (on_our_port(&first_node(&nodes)), true),
+        (None, None, None) => {
             return Err(refusal(format!(
                 "the {world_size} ranks are not all known to be on this host, so they need a \
-                 meeting point: set FABWIRE_BOOTSTRAP to HOST:PORT on rank 0's host, and \
-                 FABWIRE_BOOTSTRAP_TOKEN to a shared secret"
+                 meeting point: set FABWIRE_BOOTSTRAP to HOST:PORT on one of their hosts, and \
+                 FABWIRE_BOOTSTRAP_TOKEN to a shared secret. Open MPI passes a variable on only \
+                 with `-x NAME`"
             )));
         }
     };
@@ -125,8 +144,24 @@ pub fn detect(variables: Variables, named_address: Option<&str>) -> Result<Optio
         rank,
         world_size,
         address,
-        is_named: named_address.is_some(),
+        is_on_any_host,
+        is_first_here: number(variables, &[launcher.rank_on_this_host])? == Some(0),
     }))
+}
+
+/// The first host of a Slurm list such as `gpu[03-05,09],login1` or `rack[1-2]-n[1-8]`.
+fn first_node(list: &str) -> String {
+    let (mut host, mut rest) = (String::new(), list);
+    loop {
+        let (text, after) = rest.split_at(rest.find([',', '[']).unwrap_or(rest.len()));
+        host += text;
+        let Some((ranges, after)) = after.strip_prefix('[').and_then(|it| it.split_once(']'))
+        else {
+            return host;
+        };
+        host.extend(ranges.split([',', '-']).next());
+        rest = after;
+    }
 }
 
 /// Launchers nest: `srun` starts torchrun or mpirun's daemons, whose ranks inherit its variables.
@@ -153,7 +188,7 @@ fn innermost(variables: Variables) -> Result<Option<&'static Launcher>> {
 fn number(variables: Variables, names: &[&str]) -> Result<Option<usize>> {
     let found = names.iter().find_map(|name| Some((name, variables(name)?)));
     let parse = |(name, value): (_, String)| {
-        let parsed = value.trim().parse();
+        let parsed = value.parse();
         parsed.map_err(|_| refusal(format!("{name} must be a whole number, not {value:?}")))
     };
     found.map(parse).transpose()

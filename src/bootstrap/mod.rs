@@ -33,12 +33,15 @@
 //! # Ok::<(), fabwire::Error>(())
 //! ```
 
+mod address;
 mod client;
 mod job;
 mod launcher;
+mod liveness;
 mod members;
 mod registry;
 mod server;
+mod settings;
 mod socket;
 #[cfg(test)]
 mod tests;

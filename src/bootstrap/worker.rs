@@ -9,7 +9,8 @@ use super::wire::{MAX_VALUE, Reply, Request, Seat};
 use super::{Job, Server, refusal};
 use crate::{ErrorKind, Handle, Result};
 
-/// This process's place in a job. Dropping it leaves the job.
+/// This process's place in a job. Dropping it leaves the job. If this process hosts the server,
+/// that waits for a paused worker which has yet to read the result of its last call.
 ///
 /// All workers must make the same barriers and all-gathers, in the same order. These sleep for
 /// as long as the others take, and fail with
@@ -92,7 +93,7 @@ impl Worker {
         let client = self.client.get_mut();
         // This fails only on a connection that has ended already, which frees the rank too.
         client.leave().ok();
-        (*client, self.seat) = self.job.take_seat()?;
+        (*client, self.seat) = self.job.take_seat(self.job.deadline())?;
         Ok(())
     }
 
@@ -100,7 +101,8 @@ impl Worker {
         let mut client = self.client.lock();
         client.ask(request, None, expect).map_err(|fault| {
             let context = format!(
-                "lost the bootstrap server at {} (if rank 0 hosted it, rank 0 has left or died)",
+                "lost the bootstrap server at {} (if a rank hosted it, as rank 0 does under a \
+                 launcher, that rank has left or died)",
                 client.address
             );
             fault.into_error(ErrorKind::PeerLost, &context)

@@ -2,14 +2,16 @@
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
-use std::os::fd::AsRawFd;
 use std::rc::Rc;
 use std::time::Instant;
 
+use crate::bootstrap::liveness::Liveness;
+use crate::bootstrap::socket::interest;
 use crate::bootstrap::wire::{self, HEADER, MAX_HELLO, MAX_REQUEST, Request};
 
 pub struct Connection {
     stream: TcpStream,
+    liveness: Liveness,
     pub peer: SocketAddr,
     /// Known once the client has shown its token.
     pub job: Option<String>,
@@ -24,9 +26,10 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(stream: TcpStream, peer: SocketAddr, deadline: Instant) -> Self {
+    pub fn new(stream: TcpStream, liveness: Liveness, peer: SocketAddr, deadline: Instant) -> Self {
         Self {
             stream,
+            liveness,
             peer,
             job: None,
             deadline: Some(deadline),
@@ -38,6 +41,11 @@ impl Connection {
 
     pub fn is_writing(&self) -> bool {
         self.output.is_some()
+    }
+
+    /// Whether the client's host has been silent for the peer timeout.
+    pub fn is_cut_off(&mut self, now: Instant) -> bool {
+        self.liveness.check(&self.stream, now).is_err()
     }
 
     pub fn interest(&self) -> libc::pollfd {
@@ -93,13 +101,5 @@ impl Connection {
             true => Err(io::ErrorKind::UnexpectedEof.into()),
             false => Ok(()),
         }
-    }
-}
-
-pub fn interest(socket: &impl AsRawFd, events: libc::c_short) -> libc::pollfd {
-    libc::pollfd {
-        fd: socket.as_raw_fd(),
-        events,
-        revents: 0,
     }
 }

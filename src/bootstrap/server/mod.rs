@@ -1,20 +1,21 @@
-//! The meeting point: a listening socket, and one thread that serves it.
+//! The meeting point: its listening sockets, and one thread that serves them.
 
 mod connection;
 mod service;
 
 use std::fmt;
 use std::io;
-use std::net::{Shutdown, SocketAddr, TcpListener};
+use std::net::{Ipv6Addr, Shutdown, SocketAddr, TcpListener};
 use std::os::unix::net::UnixStream;
 use std::thread::JoinHandle;
 
 pub(super) use service::Limits;
 use service::Service;
 
-use super::refusal;
-use super::socket::{self, Settings};
-use crate::{Config, Error, Result, thread};
+use super::client::Fault;
+use super::settings::Settings;
+use super::{address, refusal, socket};
+use crate::{Config, Error, ErrorKind, Result, thread};
 
 /// The meeting point of any number of jobs, served by a thread of its own.
 ///
@@ -29,31 +30,35 @@ pub struct Server {
 impl Server {
     /// Listens on the [`Config::bootstrap`] address, or without one on a free port of loopback.
     ///
-    /// An address other than loopback needs a [`Config::bootstrap_token`].
+    /// A name stands for all of its addresses that this host has, and `[::]` for every address of
+    /// both families. An address other than loopback needs a [`Config::bootstrap_token`].
     pub fn start(config: &Config) -> Result<Self> {
         let settings = Settings::new(config)?;
         let address = settings.address.as_deref().unwrap_or(ANY_LOCAL_PORT);
-        let listener = listen(address, &settings)?;
-        let listener = listener.map_err(|cause| cannot_listen(address, &cause))?;
-        Self::serve(listener, &settings, None, Limits::default())
+        let listeners = listen(address, &settings).map_err(|fault| {
+            let context = format!("the bootstrap server cannot listen on {address}");
+            fault.into_error(ErrorKind::Bootstrap, &context)
+        })?;
+        let listeners = listeners.map_err(|cause| cannot_listen(address, &cause))?;
+        Self::serve(listeners, &settings, None, Limits::default())
     }
 
-    /// The address that it listens on, with the port that the system chose for port 0.
+    /// The first address that it listens on, with the port that the system chose for port 0.
     pub fn address(&self) -> SocketAddr {
         self.address
     }
 
     /// With `only_job`, other jobs are refused, since the server will end with that one.
     pub(super) fn serve(
-        listener: TcpListener,
+        listeners: Vec<TcpListener>,
         settings: &Settings,
         only_job: Option<&str>,
         limits: Limits,
     ) -> Result<Self> {
         let start = || -> io::Result<Self> {
-            let address = listener.local_addr()?;
+            let address = listeners[0].local_addr()?;
             let (stop, stopped) = UnixStream::pair()?;
-            let service = Service::new(listener, settings, only_job, limits)?;
+            let service = Service::new(listeners, settings, only_job, limits);
             let thread = Some(thread::spawn("fabwire-boot", move || {
                 service.run(&stopped)
             })?);
@@ -86,16 +91,45 @@ impl fmt::Debug for Server {
 
 pub(super) const ANY_LOCAL_PORT: &str = "127.0.0.1:0";
 
-/// The outer error is a bad setting; the inner one is the system's answer.
-pub(super) fn listen(address: &str, settings: &Settings) -> Result<io::Result<TcpListener>> {
-    let mut resolved = socket::resolve(address)?[0];
-    settings.require_token_for(resolved)?;
+/// Listens on each of this host's addresses that `address` stands for, and on one at least.
+///
+/// The outer error is about the address itself; the inner one is the system's answer.
+pub(super) fn listen(
+    address: &str,
+    settings: &Settings,
+) -> Result<io::Result<Vec<TcpListener>>, Fault> {
+    let mut candidates = address::resolve(address)?;
+    settings.require_token_for(candidates[0])?;
+    candidates.retain(|&candidate| settings.require_token_for(candidate).is_ok());
     // Debian resolves a host's own name to 127.0.1.1, where no other host would find us.
-    let is_name = address.parse::<SocketAddr>().is_err() && !address.starts_with("localhost:");
-    if resolved.ip().is_loopback() && is_name && !settings.token.is_empty() {
-        resolved.set_ip([0, 0, 0, 0].into());
+    let has_loopback = candidates.iter().any(|it| it.ip().is_loopback());
+    if has_loopback && address::names_a_host(address) && !settings.token.is_empty() {
+        candidates = vec![(Ipv6Addr::UNSPECIFIED, candidates[0].port()).into()];
     }
-    Ok(TcpListener::bind(resolved))
+    Ok(listen_on_ours(candidates))
+}
+
+fn listen_on_ours(candidates: Vec<SocketAddr>) -> io::Result<Vec<TcpListener>> {
+    let mut listeners: Vec<TcpListener> = Vec::new();
+    for mut candidate in candidates {
+        // Where the system chose the port, all get that one.
+        if let Some(first) = listeners.first() {
+            candidate.set_port(first.local_addr()?.port());
+        }
+        match socket::listen(candidate) {
+            Ok(listener) => listeners.push(listener),
+            Err(cause) => match cause.raw_os_error() {
+                Some(libc::EADDRNOTAVAIL | libc::EAFNOSUPPORT) => {}
+                // A second address is a bonus, which another program may have taken.
+                Some(libc::EADDRINUSE) if !listeners.is_empty() => {}
+                _ => return Err(cause),
+            },
+        }
+    }
+    match listeners.is_empty() {
+        true => Err(io::Error::from_raw_os_error(libc::EADDRNOTAVAIL)),
+        false => Ok(listeners),
+    }
 }
 
 pub(super) fn cannot_listen(address: &str, cause: &io::Error) -> Error {

@@ -8,11 +8,13 @@ use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use super::connection::{Connection, interest};
+use super::connection::Connection;
 use crate::Result;
+use crate::bootstrap::liveness::CHECK_INTERVAL;
 use crate::bootstrap::refusal;
 use crate::bootstrap::registry::{ClientId, Outbox, Registry};
-use crate::bootstrap::socket::{self, Settings};
+use crate::bootstrap::settings::Settings;
+use crate::bootstrap::socket::{self, Deadline, after, earliest, has_passed, interest, poll};
 use crate::bootstrap::wire::{MAX_WORKERS, Reply, Request, VERSION, check_name};
 
 /// How long a stopping server goes on writing its last replies.
@@ -42,7 +44,7 @@ impl Default for Limits {
 
 /// What is fixed when the server starts.
 pub struct Service {
-    listener: TcpListener,
+    listeners: Vec<TcpListener>,
     settings: Settings,
     only_job: Option<String>,
     limits: Limits,
@@ -55,25 +57,25 @@ struct Running {
     jobs: HashMap<String, Registry>,
     outbox: Outbox,
     paused_until: Option<Instant>,
+    /// When to look for hosts that have fallen silent.
+    next_check: Deadline,
     has_warned: bool,
 }
 
 impl Service {
+    /// The listeners must not block.
     pub fn new(
-        listener: TcpListener,
+        listeners: Vec<TcpListener>,
         settings: &Settings,
         only_job: Option<&str>,
         limits: Limits,
-    ) -> io::Result<Self> {
-        listener.set_nonblocking(true)?;
-        // All workers connect at once, and those beyond the backlog wait a second or more.
-        socket2::SockRef::from(&listener).listen(MAX_WORKERS as i32)?;
-        Ok(Self {
-            listener,
+    ) -> Self {
+        Self {
+            listeners,
             settings: settings.clone(),
             only_job: only_job.map(str::to_owned),
             limits,
-        })
+        }
     }
 
     /// Serves until `stopped` turns readable.
@@ -85,6 +87,7 @@ impl Service {
             jobs: HashMap::new(),
             outbox: Outbox::new(),
             paused_until: None,
+            next_check: after(CHECK_INTERVAL),
             has_warned: false,
         };
         while running.turn(stopped) {}
@@ -125,26 +128,30 @@ impl Running {
         let now = Instant::now();
         self.paused_until.take_if(|until| *until <= now);
         let accepts = self.paused_until.map_or(libc::POLLIN, |_| 0);
-        let mut sockets = vec![
-            interest(stopped, libc::POLLIN),
-            interest(&self.service.listener, accepts),
-        ];
+        let mut sockets = vec![interest(stopped, libc::POLLIN)];
+        let listeners = self.service.listeners.iter();
+        sockets.extend(listeners.map(|listener| interest(listener, accepts)));
         sockets.extend(self.connections.values().map(Connection::interest));
         let joins = self.jobs.values().map(Registry::next_deadline);
         let idlers = self.connections.values().map(|client| client.deadline);
-        let deadlines = joins.chain(idlers).chain([self.paused_until]);
-        poll(&mut sockets, deadlines.flatten().min());
+        let check = self.next_check.filter(|_| !self.connections.is_empty());
+        let deadlines = joins.chain(idlers).chain([self.paused_until, check]);
+        poll(&mut sockets, earliest(deadlines));
+        let (listeners, connections) = sockets[1..].split_at(self.service.listeners.len());
 
         // In the order of arrival, so that a worker's departure precedes its successor's join.
         let now = Instant::now();
-        let clients = self.connections.keys().zip(&sockets[2..]);
+        let clients = self.connections.keys().zip(connections);
         let ready = clients.filter(|(_, socket)| socket.revents != 0);
         for client in ready.map(|(&client, _)| client).collect::<Vec<_>>() {
             self.advance(client, now);
         }
         self.expire(now);
-        if sockets[1].revents != 0 {
-            self.accept(now);
+        if has_passed(self.next_check) {
+            self.close_cut_off(now);
+        }
+        for listener in (0..listeners.len()).filter(|&at| listeners[at].revents != 0) {
+            self.accept(listener, now);
         }
         self.post_replies();
         sockets[0].revents == 0
@@ -194,7 +201,7 @@ impl Running {
         if let Some(connection) = self.connections.remove(&client)
             && let Some(registry) = connection.job.and_then(|job| self.jobs.get_mut(&job))
         {
-            let peer = connection.peer.ip().to_string();
+            let peer = connection.peer.ip().to_canonical().to_string();
             registry.handle_departure(client, &peer, &mut self.outbox);
         }
     }
@@ -216,12 +223,21 @@ impl Running {
         }
     }
 
-    fn accept(&mut self, now: Instant) {
+    fn close_cut_off(&mut self, now: Instant) {
+        self.next_check = after(CHECK_INTERVAL);
+        let connections = self.connections.iter_mut();
+        let cut_off = connections.filter_map(|(&client, it)| it.is_cut_off(now).then_some(client));
+        for client in cut_off.collect::<Vec<_>>() {
+            self.close(client);
+        }
+    }
+
+    fn accept(&mut self, listener: usize, now: Instant) {
         let Limits {
             connections, idle, ..
         } = self.service.limits;
         for _ in 0..ACCEPT_BATCH {
-            let (stream, peer) = match self.service.listener.accept() {
+            let (stream, peer) = match self.service.listeners[listener].accept() {
                 Ok(accepted) => accepted,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
@@ -235,10 +251,10 @@ impl Running {
             };
             if self.connections.len() >= connections && !self.evict_stranger() {
                 self.warn_once(&format!("it has its maximum of {connections} connections"));
-            } else if stream.set_nonblocking(true).is_ok()
-                && socket::prepare(&stream, self.service.settings.peer_timeout).is_ok()
+            } else if let Ok(liveness) =
+                socket::prepare(&stream, self.service.settings.peer_timeout)
             {
-                let connection = Connection::new(stream, peer, now + idle);
+                let connection = Connection::new(stream, liveness, peer, now + idle);
                 self.connections.insert(self.next_client, connection);
                 self.next_client += 1;
             }
@@ -275,30 +291,27 @@ impl Running {
         }
     }
 
-    /// Rank 0 may leave its last barrier before the others have been told that it is over.
+    /// The rank that hosts the server may leave its last all-gather before the others have read
+    /// the result. It waits for a paused worker here as it would in a barrier.
     fn finish(self) {
+        let is_hosted = self.service.only_job.is_some();
         drop(self.service);
-        let deadline = Instant::now() + LAST_WORDS;
-        let mut writers: Vec<_> = self.connections.into_values().collect();
+        let is_worker = |client| self.jobs.values().any(|job| job.has_worker(client));
+        let last_words = after(LAST_WORDS);
+        let mut writers = self.connections;
         loop {
-            writers.retain_mut(|it| it.is_writing() && it.advance().is_ok() && it.is_writing());
-            if writers.is_empty() || Instant::now() >= deadline {
+            writers.retain(|&client, connection| {
+                let is_awaited = !has_passed(last_words) || is_hosted && is_worker(client);
+                (is_awaited && connection.is_writing() && connection.advance().is_ok())
+                    && (connection.is_writing() && !connection.is_cut_off(Instant::now()))
+            });
+            if writers.is_empty() {
                 return;
             }
-            let mut sockets: Vec<_> = writers.iter().map(Connection::interest).collect();
-            poll(&mut sockets, Some(deadline));
+            let mut sockets: Vec<_> = writers.values().map(Connection::interest).collect();
+            poll(&mut sockets, after(CHECK_INTERVAL));
         }
     }
-}
-
-/// Sleeps until a socket is ready or `deadline` has passed. A signal ends the sleep early.
-fn poll(sockets: &mut [libc::pollfd], deadline: Option<Instant>) {
-    let millis = deadline.map_or(-1, |deadline| {
-        let left = deadline.saturating_duration_since(Instant::now());
-        i32::try_from(left.as_millis() + 1).unwrap_or(i32::MAX)
-    });
-    // SAFETY: the pointer and the count describe one slice, which is borrowed for the call.
-    unsafe { libc::poll(sockets.as_mut_ptr(), sockets.len() as libc::nfds_t, millis) };
 }
 
 /// Compares without stopping at the first difference, so that the time taken gives no hint.

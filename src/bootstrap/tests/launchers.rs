@@ -73,6 +73,23 @@ fn ranks_on_several_hosts_meet_at_the_named_address_or_at_the_master() {
 }
 
 #[test]
+fn the_tasks_of_a_slurm_step_meet_on_its_first_node() {
+    for (list, host) in [
+        ("node1,node2", "node1"),
+        ("gpu[03-05,09],login1", "gpu03"),
+        ("login1,gpu[03-05]", "login1"),
+        ("rack[2,4]-n[1-8].ib", "rack2-n1.ib"),
+    ] {
+        let nodes = format!("SLURM_JOB_NODELIST=other SLURM_STEP_NODELIST={list} MASTER_ADDR=");
+        let launch = launch(&[SRUN, &nodes]);
+        assert_eq!(launch.address.split_once(':').unwrap().0, host);
+    }
+    // The step around mpirun is that of its daemons, and says nothing of its ranks.
+    let outcome = read(&[SRUN, OPEN_MPI, "SLURM_STEP_NODELIST=node1"], None);
+    assert_fails(outcome, ErrorKind::Bootstrap, "set FABWIRE_BOOTSTRAP");
+}
+
+#[test]
 fn two_jobs_on_one_host_differ_in_name_and_address() {
     for (launcher, difference) in [
         (TORCHRUN, "MASTER_PORT=29501"),

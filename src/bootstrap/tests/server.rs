@@ -9,15 +9,16 @@ use super::*;
 use crate::ErrorKind::{Bootstrap, TimedOut};
 use crate::bootstrap::Member;
 use crate::bootstrap::server::{ANY_LOCAL_PORT, Limits};
-use crate::bootstrap::socket::Settings;
+use crate::bootstrap::settings::Settings;
+use crate::bootstrap::socket;
 use crate::bootstrap::wire::{HEADER, Reply, Request, VERSION};
 
 fn serve_with(only_job: Option<&str>, change: impl FnOnce(&mut Limits)) -> (Server, Config) {
     let mut limits = Limits::default();
     change(&mut limits);
-    let listener = TcpListener::bind(ANY_LOCAL_PORT).unwrap();
+    let listener = socket::listen(ANY_LOCAL_PORT.parse().unwrap()).unwrap();
     let settings = Settings::new(&Config::new()).unwrap();
-    let server = Server::serve(listener, &settings, only_job, limits).unwrap();
+    let server = Server::serve(vec![listener], &settings, only_job, limits).unwrap();
     let config = Config::new().bootstrap(&server.address().to_string());
     (server, config)
 }
@@ -164,7 +165,28 @@ fn a_join_waits_for_a_server_that_starts_later() {
         assert_fails(job.members(), Bootstrap, "cannot reach");
 
         let settings = Settings::new(&config).unwrap();
-        let _server = Server::serve(socket.into(), &settings, None, Limits::default()).unwrap();
+        socket.set_nonblocking(true).unwrap();
+        socket.listen(1).unwrap();
+        let _server =
+            Server::serve(vec![socket.into()], &settings, None, Limits::default()).unwrap();
         patient.join().unwrap().unwrap();
     });
+}
+
+#[test]
+fn an_address_that_can_never_work_is_refused_without_waiting() {
+    for (address, words) in [
+        ("[fe80::1%nonesuch]:0", "no interface \"nonesuch\""),
+        ("[::]:0", "needs a token"),
+    ] {
+        let job = Job::new("job", &Config::new().bootstrap(address));
+        assert_fails(job.join(), Bootstrap, words);
+    }
+}
+
+#[test]
+fn a_name_of_loopback_stays_on_loopback_with_a_token_too() {
+    let config = Config::new().bootstrap("LocalHost:0");
+    let server = Server::start(&config.bootstrap_token("secret")).unwrap();
+    assert!(server.address().ip().is_loopback());
 }

@@ -2,7 +2,7 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::Context;
 use fabwire::bootstrap::Server;
@@ -20,22 +20,27 @@ const SHARED_VARIABLES: [&str; 6] = [
 
 /// Adds port 0, which stands for any free one, to a host that has no port.
 pub fn with_port(address: &str) -> String {
-    match address.trim_matches(['[', ']']).parse::<IpAddr>() {
-        Ok(host) => SocketAddr::new(host, 0).to_string(),
-        Err(_) if address.contains(':') => address.to_owned(),
-        Err(_) => format!("{address}:0"),
+    let host = address.trim_matches(['[', ']']);
+    match without_zone(host).parse::<Ipv6Addr>() {
+        Ok(_) if !address.contains("]:") => format!("[{host}]:0"),
+        _ if address.contains(':') => address.to_owned(),
+        _ => format!("{address}:0"),
     }
 }
 
-/// Where this process reaches its own server.
+/// Drops the `%eth0` of a link-local address.
+fn without_zone(host: &str) -> &str {
+    host.split_once('%').map_or(host, |(address, _)| address)
+}
+
+/// Where this process reaches its own server. One on `[::]` takes IPv4 too, and `::1` is missing
+/// where IPv6 is turned off.
 pub fn own_address(server: &Server) -> SocketAddr {
-    let mut address = server.address();
-    match address.ip() {
-        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => address.set_ip(Ipv4Addr::LOCALHOST.into()),
-        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => address.set_ip(Ipv6Addr::LOCALHOST.into()),
-        _ => {}
+    let address = server.address();
+    match address.ip().is_unspecified() {
+        true => (Ipv4Addr::LOCALHOST, address.port()).into(),
+        false => address,
     }
-    address
 }
 
 /// The arguments in `command_line`, changed to join the server at `address` as `rank`.
@@ -70,6 +75,8 @@ pub fn print(requested: &str, server: &Server, token: &str, ranks: usize) -> any
             std::fs::read_to_string("/proc/sys/kernel/hostname")
                 .context("cannot read this host's name; give --listen an address")?
         }
+        // The other host has its own name for the link, and tries each that it has.
+        _ if requested.contains('%') => format!("[{}]", server.address().ip()),
         _ => requested.rsplit_once(':').unwrap_or_default().0.to_owned(),
     };
     let address = format!("{}:{}", host.trim(), server.address().port());
@@ -132,6 +139,8 @@ mod tests {
             ("::1", "[::1]:0"),
             ("[::1]", "[::1]:0"),
             ("[::1]:7", "[::1]:7"),
+            ("fe80::1%eth0", "[fe80::1%eth0]:0"),
+            ("[fe80::1%eth0]:7", "[fe80::1%eth0]:7"),
         ] {
             assert_eq!(with_port(given), full);
         }

@@ -19,7 +19,7 @@ const JOIN_TIMEOUT: Duration = Duration::from_secs(60);
 /// Long enough for a person to paste the command on the other host.
 const LISTEN_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// How the ranks find each other. Under mpirun, torchrun or srun, none of this is needed.
+/// How the ranks find each other. Under mpirun, torchrun or srun on one host, none of this is needed.
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Ranks", about = None, long_about = None)]
 pub struct LaunchArgs {
@@ -29,11 +29,11 @@ pub struct LaunchArgs {
 
     /// Be rank 0 and print the command for the other hosts. Listens on every address, or on
     /// the one given
-    #[arg(long, value_name = "HOST[:PORT]", num_args = 0..=1, default_missing_value = "0.0.0.0")]
+    #[arg(long, value_name = "HOST[:PORT]", num_args = 0..=1, default_missing_value = "::")]
     #[arg(conflicts_with_all = ["bootstrap", "rank", "member"])]
     listen: Option<String>,
 
-    /// Where the ranks meet [default: FABWIRE_BOOTSTRAP, MASTER_ADDR or loopback]
+    /// Where the ranks meet [default: FABWIRE_BOOTSTRAP, loopback, MASTER_ADDR or Slurm's first node]
     #[arg(long, value_name = "HOST:PORT")]
     bootstrap: Option<String>,
 
