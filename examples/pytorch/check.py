@@ -20,6 +20,8 @@ from evidence import Evidence
 
 HERE = Path(__file__).resolve().parent
 EAGER_LIMITS = (8192, 0)
+# An empty variable with one of these prefixes counts as unset.
+SETTINGS = ("NCCL_", "FABWIRE_", "FI_")
 
 
 def parse_arguments(words: list[str]) -> argparse.Namespace:
@@ -52,7 +54,8 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
 
 def worker_environment(given: Mapping[str, str], libraries: list[Path]) -> dict[str, str]:
     """The variables that make NCCL use fabwire. The user's choice of plugin and interface stays."""
-    defaults = {"NCCL_NET_PLUGIN": "fabwire"}
+    given = {name: value for name, value in given.items() if value or not name.startswith(SETTINGS)}
+    defaults = {"NCCL_NET_PLUGIN": "fabwire", "NCCL_NET_PLUGIN_REF_COUNT": "1"}
     forced = {"NCCL_NET": "fabwire", "NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET"}
     if given.get("LOCAL_WORLD_SIZE") == given["WORLD_SIZE"]:
         # On one machine NCCL would avoid the network, and refuse two ranks on one GPU.
@@ -102,10 +105,11 @@ def run_worker(arguments: argparse.Namespace, rank: int, limit: int) -> Evidence
 
 def verdict(total: Evidence, backend: str, limit: int) -> tuple[bool, str]:
     problems = total.problems or (total.doubts(limit) if backend == "nccl" else [])
+    notes = [total.gpu_direct_summary()] if total.connections["fabwire"] else []
     if problems:
-        return False, "\n  ".join([f"FAILED  eager limit {limit}:", *problems])
+        return False, "\n  ".join([f"FAILED  eager limit {limit}:", *problems, *notes])
     proof = total.summary() if backend == "nccl" else "on gloo, so fabwire carried nothing"
-    return True, f"ok      eager limit {limit}: exact results; {proof}"
+    return True, "\n  ".join([f"ok      eager limit {limit}: exact results; {proof}", *notes])
 
 
 def run_rank(arguments: argparse.Namespace) -> bool:

@@ -12,7 +12,10 @@ from pathlib import Path
 LARGEST_TENSOR_BYTES = 8 << 20
 
 STATS_FORMAT = ("fabwire-stats", 1)
-CONNECTION = re.compile(r" via NET/([^/\s]+)/")
+# The network's name, then the device and words such as GDRDMA.
+CONNECTION = re.compile(r" via NET/([^/\s]+)/(\S*)")
+# The end of the plugin's start-up line, which says why GPUDirect is not offered.
+GPU_DIRECT_OFF = re.compile(r"NET/fabwire: .*(GPUDirect (?:is )?off.*)")
 
 
 @dataclass
@@ -22,15 +25,24 @@ class Evidence:
     problems: list[str] = field(default_factory=list)
     # NCCL's connections, by the name of the network that carries them.
     connections: Counter[str] = field(default_factory=Counter)
+    # Those of them on which the NIC reads or writes GPU memory.
+    gpu_direct_connections: Counter[str] = field(default_factory=Counter)
+    # The plugin's own words, where it offered no GPUDirect.
+    gpu_direct_refusals: Counter[str] = field(default_factory=Counter)
     sent: Counter[str] = field(default_factory=Counter)
     received: Counter[str] = field(default_factory=Counter)
     providers: Counter[str] = field(default_factory=Counter)
 
     def read_log(self, path: Path) -> None:
         try:
-            self.connections.update(CONNECTION.findall(path.read_text(errors="replace")))
+            log = path.read_text(errors="replace")
         except OSError as error:
             self.problems.append(f"NCCL wrote no log: {error}")
+            return
+        for network, details in CONNECTION.findall(log):
+            self.connections[network] += 1
+            self.gpu_direct_connections[network] += "GDRDMA" in details
+        self.gpu_direct_refusals.update(GPU_DIRECT_OFF.findall(log))
 
     def read_stats(self, path: Path, eager_max_size: int) -> None:
         try:
@@ -81,7 +93,13 @@ class Evidence:
                 doubts.append(f"fabwire {side} {carried} bytes, less than the largest tensor")
             if not counts["empty_messages"]:
                 doubts.append(f"fabwire {side} no empty message")
-            if bool(counts["eager_messages"]) != bool(eager_max_size):
+            if eager_max_size and not counts["eager_bytes"]:
+                # An empty message has no payload to read from the GPU or to copy into it.
+                doubts.append(
+                    f"fabwire {side} no payload eagerly with a limit of {eager_max_size}; "
+                    f"its {counts['eager_messages']} eager messages were empty and prove nothing"
+                )
+            if not eager_max_size and counts["eager_messages"]:
                 doubts.append(
                     f"fabwire {side} {counts['eager_messages']} eager messages "
                     f"with a limit of {eager_max_size}"
@@ -91,7 +109,16 @@ class Evidence:
     def summary(self) -> str:
         return (
             f"{self.connections['fabwire']} connections via NET/fabwire "
-            f"on {', '.join(self.providers)}; sent {self.sent['eager_messages']} eager and "
-            f"{self.sent['rendezvous_messages']} rendezvous messages, "
-            f"{self.sent['empty_messages']} of them empty"
+            f"on {', '.join(self.providers)}; sent {self.sent['eager_bytes']} bytes eagerly, "
+            f"{self.sent['rendezvous_bytes']} by rendezvous, "
+            f"and {self.sent['empty_messages']} empty messages"
         )
+
+    def gpu_direct_summary(self) -> str:
+        used, total = self.gpu_direct_connections["fabwire"], self.connections["fabwire"]
+        if used:
+            return f"NCCL used GPUDirect on {used} of {total} connections"
+        cause = "NCCL declined it, as it does for a NIC far from the GPU; see NCCL_NET_GDR_LEVEL"
+        if self.gpu_direct_refusals:
+            cause = "the plugin says: " + "; ".join(self.gpu_direct_refusals)
+        return f"NCCL did not use GPUDirect, so all data went through host memory; {cause}"

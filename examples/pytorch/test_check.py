@@ -29,7 +29,7 @@ def stats(limit: int, **changes: int) -> dict[str, Any]:
     document["eager_max_size"] = limit
     counts = {
         "eager_messages": 9 if limit else 0,
-        "eager_bytes": 0,
+        "eager_bytes": 40 if limit else 0,
         "rendezvous_bytes": LARGEST_TENSOR_BYTES,
         "empty_messages": 4,
     } | changes
@@ -69,6 +69,19 @@ class Proof(unittest.TestCase):
         passed, text = judge(0, (log("fabwire"), stats(0)), idle)
         self.assertTrue(passed, text)
 
+    def test_it_says_whether_nccl_used_gpu_direct_and_why_not(self) -> None:
+        staged = log("fabwire").replace("/GDRDMA", "")
+        refused = "NCCL INFO NET/fabwire: version 0.1.0, provider tcp, GPUDirect off: no CUDA\n"
+        for log_text, words in [
+            (log("fabwire"), "used GPUDirect on 1 of 2 connections"),
+            (log("fabwire").replace("/Shared", "(PCI)"), "used GPUDirect on 1 of 2"),
+            (staged, "host memory; NCCL declined it"),
+            (refused + staged, "host memory; the plugin says: GPUDirect off: no CUDA"),
+        ]:
+            passed, text = judge(0, (log_text, stats(0)))
+            self.assertTrue(passed, text)
+            self.assertIn(words, text)
+
     def test_each_gap_in_the_proof_fails_with_its_cause(self) -> None:
         good = log("fabwire")
         cases: list[tuple[int, str | None, object, str]] = [
@@ -80,7 +93,7 @@ class Proof(unittest.TestCase):
             (0, good, stats(0) | {"version": 2}, "fabwire-stats version 2"),
             (0, good, stats(8192), "the eager limit was 8192, not 0"),
             (0, good, stats(0, eager_messages=1), "1 eager messages with a limit of 0"),
-            (8192, good, stats(8192, eager_messages=0), "0 eager messages with a limit of 8192"),
+            (8192, good, stats(8192, eager_bytes=0), "9 eager messages were empty"),
             (0, good, stats(0, rendezvous_bytes=64), "sent 64 bytes"),
             (0, good, stats(0, empty_messages=0), "no empty message"),
         ]
@@ -107,9 +120,11 @@ class Results(unittest.TestCase):
 class Environment(unittest.TestCase):
     def test_ranks_on_one_machine_pose_as_hosts_and_stay_on_loopback(self) -> None:
         given = {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "NCCL_NET": "Socket"}
+        given |= {"FABWIRE_PROVIDER": "", "NCCL_NET_PLUGIN": ""}
         variables = check.worker_environment(given, [check.HERE, check.HERE / "missing"])
         self.assertEqual(variables["NCCL_HOSTID"], "rank1")
         self.assertEqual(variables["NCCL_NET"], "fabwire")
+        self.assertEqual(variables["NCCL_NET_PLUGIN"], "fabwire")
         self.assertEqual(variables["FABWIRE_DEVICES"], "lo")
         self.assertEqual(variables["LD_LIBRARY_PATH"], str(check.HERE))
 
