@@ -2,7 +2,10 @@
 
 #![cfg(feature = "cli")]
 
+use std::fs;
 use std::process::Command;
+
+use serde_json::{Value, json};
 
 struct Outcome {
     succeeded: bool,
@@ -12,6 +15,10 @@ struct Outcome {
 }
 
 fn info(variables: &[(&str, &str)]) -> Outcome {
+    info_with(&[], variables)
+}
+
+fn info_with(options: &[&str], variables: &[(&str, &str)]) -> Outcome {
     let mut command = Command::new(env!("CARGO_BIN_EXE_fabwire"));
     for (name, _) in std::env::vars_os() {
         let text = name.to_string_lossy();
@@ -24,6 +31,7 @@ fn info(variables: &[(&str, &str)]) -> Outcome {
     }
     let output = command
         .arg("info")
+        .args(options)
         .envs(variables.iter().copied())
         .output()
         .unwrap();
@@ -134,4 +142,66 @@ fn what_does_not_exist_is_an_error_that_lists_what_does() {
             "{complaints}"
         );
     }
+}
+
+#[test]
+fn json_has_the_loaded_libfabric_the_devices_and_what_becomes_of_nccl_variables() {
+    let variables = [
+        ("NCCL_SOCKET_IFNAME", "=lo"),
+        ("FABWIRE_PROVIDER", "tcp"),
+        ("FABWIRE_RAILS", "2"),
+        ("NCCL_IB_TIMEOUT", "22"),
+        ("NCCL_IB_HCA", ""),
+        ("FABWIRE_BOOTSTRAP_TOKEN", "hunter2"),
+    ];
+    let printed = info_with(&["--json"], &variables).report;
+    assert!(!printed.contains("hunter2"));
+    let report: Value = serde_json::from_str(&printed).unwrap();
+    assert_eq!(report["format"], "fabwire-info");
+    assert_eq!(report["version"], 1);
+    assert_eq!(report["devices"][0]["name"], "lo");
+    assert_eq!(report["nccl_devices"][0]["rails"], json!(["lo", "lo"]));
+    let effects = report["nccl_variables"].as_array().unwrap().iter();
+    let effects: Value = effects
+        .map(|it| json!([it["name"], it["obeyed"]]))
+        .collect();
+    let expected = json!([["NCCL_IB_TIMEOUT", false], ["NCCL_SOCKET_IFNAME", true]]);
+    assert_eq!(effects, expected);
+
+    // This test has the same libfabric loaded.
+    let path = report["libfabric"]["path"].as_str().unwrap();
+    let file = fs::canonicalize(path).unwrap();
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    assert!(path.contains("libfabric.so") && maps.contains(file.to_str().unwrap()));
+
+    let text = info(&variables).report;
+    for part in [
+        path,
+        "IFNAME =lo obeyed",
+        "TIMEOUT 22 ignored: FABWIRE_PEER",
+    ] {
+        assert!(text.contains(part), "{part:?} is not in {text}");
+    }
+}
+
+#[test]
+fn json_without_a_usable_device_holds_the_error() {
+    let outcome = info_with(&["--json"], &[("FABWIRE_DEVICES", "nic7")]);
+    let report: Value = serde_json::from_str(&outcome.report).unwrap();
+    assert!(!outcome.succeeded && report["provider"].is_null());
+    assert!(report["error"].as_str().unwrap().contains("nic7"));
+}
+
+#[test]
+fn the_limits_are_those_of_the_process() {
+    let script = r#"ulimit -n 400 && ulimit -Sn 300 && ulimit -l 32 && exec "$0" info --json"#;
+    let mut shell = Command::new("sh");
+    shell.args(["-c", script, env!("CARGO_BIN_EXE_fabwire")]);
+    let output = shell.env("FABWIRE_DEVICES", "=lo").output().unwrap();
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let expected = json!({
+        "locked_memory_bytes": { "soft": 32768, "hard": 32768 },
+        "descriptors": { "soft": 300, "hard": 400 },
+    });
+    assert_eq!(report["limits"], expected);
 }

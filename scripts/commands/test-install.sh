@@ -16,6 +16,14 @@ check_command() {
     step 300 "$1: fabwire bench" env -C / "$2/bin/fabwire" bench --sizes 0,8,64k
 }
 
+# check_plugin ROUTE COMMAND FOLDER: a job that COMMAND launches loads a working plugin from FOLDER.
+check_plugin() {
+    step 600 "$1: fabwire run -- fabwire check" \
+        env -C / "$2" run -- "$2" check --json >"$scratch/check.json"
+    [[ $(jq -r .plugin.path "$scratch/check.json") == "$(realpath "$3")"/* ]] ||
+        die "$1: the plugin that was checked is not the one in $3"
+}
+
 # The working tree as it is now, committed: the checkout may have changes, or be a shallow clone.
 snapshot=$scratch/repository
 make_snapshot() {
@@ -45,6 +53,7 @@ check_tarball() {
         if grep -E 'RPATH|RUNPATH' "$scratch/dynamic"; then die "$file names a folder of this machine"; fi
     done
     check_command tarball "$prefix"
+    check_plugin tarball "$prefix/bin/fabwire" "$prefix"
 
     # These are the names that NCCL and RCCL give dlopen when NCCL_NET_PLUGIN=fabwire.
     build_c_client "$scratch/client"

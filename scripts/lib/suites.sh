@@ -7,7 +7,7 @@ PROVIDERS=(tcp 'tcp;ofi_rxm' shm)
 
 # A developer's own settings must not change what a leg means.
 unset "${!FABWIRE_@}" OFI_NCCL_EAGER_MAX_SIZE "${!FI_@}" "${!SOFTEFA_@}" "${!SOFTCUDA_@}" \
-    NCCL_SOCKET_IFNAME NCCL_SOCKET_FAMILY NCCL_IB_HCA OFI_NCCL_EXCLUDE_TCP_IF
+    "${!NCCL_NET@}" NCCL_SOCKET_IFNAME NCCL_SOCKET_FAMILY NCCL_IB_HCA OFI_NCCL_EXCLUDE_TCP_IF
 
 declare -A suite
 cargo_options=()

@@ -16,6 +16,8 @@ mod launch;
 
 mod plugin;
 
+mod run;
+
 mod tune;
 
 use std::io::{self, Write};
@@ -28,8 +30,14 @@ use clap::{CommandFactory, Parser};
 #[derive(Parser)]
 #[command(name = "fabwire", version)]
 enum Command {
-    /// Show the libfabric version, the usable devices and the settings in force
-    Info,
+    /// Run a command with the variables that make NCCL use fabwire
+    Run(run::Arguments),
+
+    /// Print the variables that `run` sets, as `export` lines
+    Env,
+
+    /// Show the libfabric, the usable devices, the limits and the settings in force
+    Info(info::Arguments),
 
     /// Measure eager on against off, beside bare libfabric and other NCCL plugins
     Bench(Box<bench::BenchArgs>),
@@ -54,8 +62,8 @@ enum Command {
 }
 
 /// Writes to standard output. A reader that has left, such as `head`, is no error.
-fn print(text: &str) -> anyhow::Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
+fn print(text: impl AsRef<[u8]>) -> anyhow::Result<()> {
+    match io::stdout().write_all(text.as_ref()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result.context("cannot write to standard output"),
     }
@@ -104,12 +112,14 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
     child::keep_exit_statuses();
     if matches!(
         command,
-        Command::Info | Command::Bench(_) | Command::Tune(_) | Command::Check(_)
+        Command::Info(_) | Command::Bench(_) | Command::Tune(_) | Command::Check(_)
     ) {
         set_universe_size();
     }
     match command {
-        Command::Info => info::run(),
+        Command::Run(arguments) => run::run(&arguments),
+        Command::Env => run::print_exports(),
+        Command::Info(arguments) => info::run(&arguments),
         Command::Bench(args) => bench::run(&args),
         Command::BenchWorker => bench::worker::run(),
         Command::Tune(args) => tune::run(&args),
@@ -119,7 +129,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             // The generator panics if it cannot write.
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "fabwire", &mut script);
-            print(&String::from_utf8(script)?)?;
+            print(script)?;
             Ok(ExitCode::SUCCESS)
         }
     }

@@ -16,15 +16,16 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::builder::{PossibleValue, PossibleValuesParser};
-use fabwire::internal::parse_timeout;
+use fabwire::internal::{parse_timeout, variable};
 
 use crate::plugin::Plugin;
+use crate::plugin::search::{NETWORK_VARIABLE, PLUGIN_VARIABLE};
 use cases::{CASES, Case};
 use supervisor::{Outcome, Verdict};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The plugin's library [default: fabwire's own]
+    /// The plugin's library [default: the one that NCCL_NET_PLUGIN names, or else fabwire's own]
     #[arg(long, value_name = "PATH")]
     plugin: Option<PathBuf>,
 
@@ -53,9 +54,10 @@ pub struct Arguments {
 
 impl Arguments {
     fn load(&self) -> Result<Plugin> {
-        match &self.plugin {
-            Some(path) => Plugin::load(path, self.abi),
-            None => Plugin::own(self.abi),
+        match (&self.plugin, variable(PLUGIN_VARIABLE)) {
+            (Some(path), _) => Plugin::load(path, self.abi),
+            (None, Some(value)) => Plugin::load_as_nccl(&value, self.abi),
+            (None, None) => Plugin::own(self.abi),
         }
     }
 
@@ -77,11 +79,16 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let mut out = io::stdout();
     let width = arguments.cases().map(|case| case.name.len()).max();
     let width = width.unwrap_or(0);
+    let [name, device] = ["name", "device"].map(|key| plugin[key].as_str().unwrap_or(""));
+    let network = variable(NETWORK_VARIABLE).filter(|_| arguments.plugin.is_none());
+    if let Some(other) = network.filter(|network| !network.eq_ignore_ascii_case(name)) {
+        log::warn!("with {NETWORK_VARIABLE}={other:?}, NCCL will not use the plugin {name}");
+    }
     if !arguments.json {
-        let [name, device] = ["name", "device"].map(|key| plugin[key].as_str().unwrap_or(""));
+        let file = plugin["path"].as_str().unwrap_or("this command");
         writeln!(
             out,
-            "plugin {name}, ABI v{}, device {device}\n",
+            "plugin {name}, ABI v{}, device {device}\nloaded from {file}\n",
             plugin["abi"]
         )?;
         writeln!(out, "{:width$}  result     time  detail", "case")?;

@@ -1,31 +1,24 @@
-//! Finds a plugin's library and reads its table.
+//! Opens a plugin's library and reads its table.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, OsStr};
 use std::mem::{MaybeUninit, offset_of};
 use std::path::{Path, PathBuf};
+use std::ptr;
 use std::sync::Arc;
-use std::{env, ptr};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use fabwire::internal::abi::{Table, VERSIONS};
-use fabwire::internal::linked_table;
+use fabwire::internal::{linked_table, variable};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
-/// Where our own library may be, from the executable's folder. `deps` comes first, because
-/// `cargo test` refreshes only that copy.
-const OWN_LIBRARY: [&str; 5] = [
-    "deps/libfabwire.so",
-    "libfabwire.so",
-    "libnccl-net-fabwire.so",
-    "../lib/libnccl-net-fabwire.so",
-    "../lib/libfabwire.so",
-];
+use super::search::{self, NETWORK_VARIABLE, PLUGIN_VARIABLE};
 
 /// One version of a loaded plugin. The library is unloaded with its last clone.
 #[derive(Clone)]
 pub struct Plugin {
     pub(super) table: Table,
     pub(super) version: u32,
+    path: Option<PathBuf>,
     _library: Option<Arc<Library>>,
 }
 
@@ -34,20 +27,54 @@ impl Plugin {
     pub fn load(path: &Path, version: Option<u32>) -> Result<Self> {
         // A bare name would only be looked for on the loader's search path.
         let file = path.canonicalize().unwrap_or_else(|_| path.into());
-        // SAFETY: running the library's initialisers is what the user asked for.
-        let library = unsafe { Library::open(Some(file), RTLD_NOW | RTLD_LOCAL) }
+        let library = open(file.as_os_str())
             .with_context(|| format!("cannot load the plugin {}", path.display()))?;
+        Self::new(library, version)
+            .with_context(|| format!("cannot use the plugin {}", path.display()))
+    }
+
+    /// Loads the plugin that NCCL would use with `NCCL_NET_PLUGIN` set to `value`: of those in the
+    /// list that load, the one that `NCCL_NET` names, or else the first.
+    pub fn load_as_nccl(value: &OsStr, version: Option<u32>) -> Result<Self> {
+        ensure!(
+            !value.eq_ignore_ascii_case("none"),
+            "{PLUGIN_VARIABLE}={value:?} tells NCCL to load no plugin. Unset it, or give --plugin"
+        );
+        let (mut loaded, mut causes) = (Vec::new(), Vec::new());
+        for entry in search::entries(value) {
+            let library = search::loader_names(entry).iter().find_map(|name| {
+                let failed = |error: &_| causes.push(format!("{error}"));
+                open(name).inspect_err(failed).ok()
+            });
+            match library.map(|library| Self::new(library, version)) {
+                Some(Ok(plugin)) => loaded.push(plugin),
+                Some(Err(error)) => causes.push(format!("{}: {error:#}", entry.display())),
+                None => {}
+            }
+        }
+        let network = variable(NETWORK_VARIABLE).unwrap_or_default();
+        let named = loaded
+            .iter()
+            .find(|it| network.eq_ignore_ascii_case(it.name()));
+        named.or(loaded.first()).cloned().ok_or_else(|| {
+            causes.push("unset it to check fabwire's own plugin".into());
+            let causes = causes.join("; ");
+            anyhow!("{PLUGIN_VARIABLE}={value:?} names no plugin that loads: {causes}")
+        })
+    }
+
+    fn new(library: Library, version: Option<u32>) -> Result<Self> {
         let find = |version| {
             let name = format!("ncclNetPlugin_v{version}");
             // SAFETY: only the symbol's address is taken.
             let symbol = unsafe { library.get::<*const Table>(name.as_bytes()) };
             symbol.ok().map(|address| *address)
         };
-        let (table, version) = choose(version, find)
-            .with_context(|| format!("cannot use the plugin {}", path.display()))?;
+        let (table, version) = choose(version, find)?;
         Ok(Self {
             table,
             version,
+            path: find(version).and_then(|table| search::file_holding(table.cast())),
             _library: Some(Arc::new(library)),
         })
     }
@@ -55,7 +82,7 @@ impl Plugin {
     /// Loads fabwire's own plugin. `cargo install` leaves no library, so without one this takes
     /// the same code from the executable.
     pub fn own(version: Option<u32>) -> Result<Self> {
-        if let Some(path) = Self::own_path() {
+        if let Ok(path) = search::own_library() {
             return Self::load(&path, version);
         }
         let (table, version) = choose(version, |each| linked_table(each).map(ptr::from_ref))
@@ -63,16 +90,14 @@ impl Plugin {
         Ok(Self {
             table,
             version,
+            path: None,
             _library: None,
         })
     }
 
-    /// The library of fabwire's own plugin, if it was installed with this executable.
-    pub fn own_path() -> Option<PathBuf> {
-        let executable = env::current_exe().ok()?;
-        (OWN_LIBRARY.iter())
-            .map(|name| executable.with_file_name(name))
-            .find(|path| path.is_file())
+    /// The file that was loaded. There is none for the code in this executable.
+    pub fn path(&self) -> Option<&Path> {
+        self.path.as_deref()
     }
 
     /// The name that `NCCL_NET` selects.
@@ -86,6 +111,11 @@ impl Plugin {
     pub fn version(&self) -> u32 {
         self.version
     }
+}
+
+fn open(name: &OsStr) -> Result<Library, libloading::Error> {
+    // SAFETY: running the library's initialisers is what the user asked for.
+    unsafe { Library::open(Some(name), RTLD_NOW | RTLD_LOCAL) }
 }
 
 /// `find` gives the address of a version's exported table.

@@ -8,6 +8,7 @@ mod comm;
 mod library;
 mod logger;
 mod net;
+pub mod search;
 
 use std::fmt;
 

@@ -15,7 +15,9 @@ pub fn init(rank: &Rank) -> Result<()> {
     let net = rank.init()?;
     let (plugin, device) = (net.plugin(), net.properties(0)?.name.unwrap_or_default());
     let (name, abi) = (plugin.name(), plugin.version());
-    Remark::Identity.say(serde_json::json!({ "name": name, "abi": abi, "device": device }));
+    let path = plugin.path().map(|path| path.to_string_lossy());
+    let identity = serde_json::json!({ "name": name, "abi": abi, "device": device, "path": path });
+    Remark::Identity.say(identity);
     // Tearing down is for other cases to judge.
     mem::forget(net);
     Ok(())

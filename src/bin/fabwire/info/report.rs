@@ -1,0 +1,218 @@
+//! The facts that `fabwire info` shows. Their fields are its JSON format, so they are only added to.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use fabwire::internal::{
+    Platform, config_values, nccl_variables, nic_groups, passed_over, settings, variable,
+};
+use fabwire::{Config, Device, MemoryKind, libfabric_version};
+use serde::Serialize;
+
+use crate::plugin::search;
+
+/// libfabric's own variables that change what it offers.
+const LIBFABRIC_VARIABLES: [&str; 2] = ["FI_PROVIDER", "FI_TCP_IFACE"];
+
+#[derive(Serialize)]
+pub struct Report {
+    format: &'static str,
+    version: u32,
+    pub fabwire: &'static str,
+    pub libfabric: Libfabric,
+    /// The plugin's file, if one was installed with the command.
+    pub plugin: Option<String>,
+    pub platform: Option<&'static str>,
+    pub provider: Option<String>,
+    /// Why there is no usable device.
+    pub error: Option<String>,
+    pub devices: Vec<Usable>,
+    pub nccl_devices: Vec<NcclDevice>,
+    pub not_used: Vec<NotUsed>,
+    pub limits: Limits,
+    pub settings: Vec<Setting>,
+    pub nccl_variables: Vec<NcclVariable>,
+}
+
+#[derive(Serialize)]
+pub struct Libfabric {
+    pub version: String,
+    pub path: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Usable {
+    pub name: String,
+    pub provider: String,
+    pub speed_mbps: Option<u64>,
+    pub memory: Vec<&'static str>,
+    pub port: u32,
+    /// In hexadecimal: many readers of JSON would round a number of 64 bits.
+    pub guid: String,
+    pub pci_path: Option<String>,
+}
+
+/// A device as the plugin offers it to NCCL.
+#[derive(Serialize)]
+pub struct NcclDevice {
+    pub rails: Vec<String>,
+    pub speed_mbps: Option<u64>,
+}
+
+#[derive(Serialize)]
+pub struct NotUsed {
+    pub name: String,
+    pub provider: Option<String>,
+    pub reason: String,
+}
+
+#[derive(Serialize)]
+pub struct Limits {
+    pub locked_memory_bytes: Limit,
+    pub descriptors: Limit,
+}
+
+/// `None` is unlimited.
+#[derive(Serialize)]
+pub struct Limit {
+    pub soft: Option<u64>,
+    pub hard: Option<u64>,
+}
+
+#[derive(Serialize)]
+pub struct Setting {
+    pub name: &'static str,
+    pub value: String,
+    pub source: String,
+}
+
+#[derive(Serialize)]
+pub struct NcclVariable {
+    pub name: String,
+    pub value: String,
+    pub obeyed: bool,
+    /// Why it is not.
+    pub reason: Option<String>,
+}
+
+impl Report {
+    pub fn gather(config: &Config) -> Result<Self> {
+        let (devices, error) = match Device::discover(config) {
+            Ok(devices) => (devices, None),
+            Err(error) => (Vec::new(), Some(error.to_string())),
+        };
+        let provider = devices.first().map(Device::provider);
+        let nccl_devices = nic_groups(&devices, config_values(config)?.rails);
+        let nccl_devices = nccl_devices.iter().map(|group| NcclDevice {
+            rails: group.rails.iter().map(|it| it.name().into()).collect(),
+            speed_mbps: Some(group.speed_mbps()).filter(|&speed| speed > 0),
+        });
+        let not_used = passed_over(config)?.into_iter().map(|it| NotUsed {
+            name: it.name,
+            provider: it.provider,
+            reason: it.reason,
+        });
+        // Whether a variable is obeyed depends on the provider.
+        let variables = provider.map(|provider| nccl_variables(config, provider));
+        let variables = variables.transpose()?.into_iter().flatten();
+        let variables = variables.map(|it| NcclVariable {
+            name: it.name,
+            value: it.value,
+            obeyed: it.ignored.is_none(),
+            reason: it.ignored,
+        });
+        Ok(Self {
+            format: "fabwire-info",
+            version: 1,
+            fabwire: env!("CARGO_PKG_VERSION"),
+            libfabric: Libfabric::loaded(),
+            plugin: search::own_library().ok().map(text),
+            platform: Platform::of_this_host().map(|platform| platform.name),
+            provider: provider.map(String::from),
+            error,
+            devices: devices.iter().map(Usable::new).collect(),
+            nccl_devices: nccl_devices.collect(),
+            not_used: not_used.collect(),
+            limits: Limits::of_this_process(),
+            settings: Setting::all(config),
+            nccl_variables: variables.collect(),
+        })
+    }
+}
+
+/// JSON has no way to write a path that is not UTF-8.
+fn text(path: impl Into<PathBuf>) -> String {
+    path.into().display().to_string()
+}
+
+impl Libfabric {
+    fn loaded() -> Self {
+        let (major, minor) = libfabric_version();
+        // SAFETY: the name is a C string, and only the symbol's address is taken.
+        let function = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"fi_version".as_ptr()) };
+        Self {
+            version: format!("{major}.{minor}"),
+            path: search::file_holding(function).map(text),
+        }
+    }
+}
+
+impl Usable {
+    fn new(device: &Device) -> Self {
+        let kinds = [
+            (MemoryKind::Host, "host"),
+            (MemoryKind::Cuda, "CUDA"),
+            (MemoryKind::DmaBuf { fd: -1, offset: 0 }, "dma-buf"),
+        ];
+        let memory = kinds.into_iter().filter(|&(kind, _)| device.supports(kind));
+        Self {
+            name: device.name().into(),
+            provider: device.provider().into(),
+            speed_mbps: device.speed_mbps(),
+            memory: memory.map(|(_, name)| name).collect(),
+            port: device.port(),
+            guid: format!("{:#x}", device.guid()),
+            pci_path: device.pci_path().map(text),
+        }
+    }
+}
+
+impl Limits {
+    fn of_this_process() -> Self {
+        let read = |resource| {
+            let mut limit = libc::rlimit {
+                rlim_cur: 0,
+                rlim_max: 0,
+            };
+            // SAFETY: it writes only `limit`, and cannot fail for a resource that exists.
+            unsafe { libc::getrlimit(resource, &mut limit) };
+            let finite = |value| (value != libc::RLIM_INFINITY).then_some(value);
+            Limit {
+                soft: finite(limit.rlim_cur),
+                hard: finite(limit.rlim_max),
+            }
+        };
+        Self {
+            locked_memory_bytes: read(libc::RLIMIT_MEMLOCK),
+            descriptors: read(libc::RLIMIT_NOFILE),
+        }
+    }
+}
+
+impl Setting {
+    fn all(config: &Config) -> Vec<Self> {
+        let ours = settings(config).map(|(name, value, source)| Self {
+            name,
+            value,
+            source: source.to_string(),
+        });
+        let theirs = LIBFABRIC_VARIABLES.into_iter().filter_map(|name| {
+            Some(Self {
+                name,
+                value: variable(name)?.to_string_lossy().into(),
+                source: format!("${name}"),
+            })
+        });
+        ours.chain(theirs).collect()
+    }
+}
