@@ -79,9 +79,9 @@ pub mod internal {
         MAX_EAGER_SIZE, Source, Values, config_values, parse_duration, parse_eager_max_size,
         parse_size, parse_timeout, settings, variable,
     };
-    pub use crate::fabric::{Bare, PassedOver, passed_over};
+    pub use crate::fabric::{Bare, PassedOver, chooses_rdma, passed_over};
     pub use crate::fabric::{NcclVariable, NicGroup, nic_groups, universe_size};
-    pub use crate::fabric::{Platform, Variable, wanted_variables};
+    pub use crate::fabric::{Platform, Variable, fork_safety, wanted_variables};
     pub use crate::nccl::abi;
     pub use crate::nccl::launch_script::nccl_variables;
     pub use crate::nccl::stats_file::{SizeRange, StatsFile};

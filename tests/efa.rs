@@ -33,11 +33,9 @@ fn on_device(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
-/// On one host `check` and `bench` keep to loopback, unless libfabric is told of another provider.
 fn fabwire(arguments: &str) -> Command {
     let mut command = on_device(FABWIRE);
     command.args(arguments.split_whitespace());
-    command.env("FI_PROVIDER", "efa");
     command
 }
 

@@ -65,6 +65,13 @@ pub(super) fn discover(values: &Values) -> Result<Vec<Device>> {
     Ok(devices)
 }
 
+/// Whether `config` leads to an RDMA device.
+#[cfg(feature = "cli")]
+pub fn chooses_rdma(config: &crate::Config) -> bool {
+    let devices = Device::discover(config);
+    devices.is_ok_and(|devices| devices[0].candidate().provider.is_rdma())
+}
+
 /// The variables of NCCL and aws-ofi-nccl that are set and choose devices, and whether they are
 /// obeyed when `provider` is used.
 #[cfg(feature = "nccl")]

@@ -44,7 +44,7 @@ pub use device::Device;
 #[cfg(feature = "nccl")]
 pub(crate) use discovery::device_variables;
 #[cfg(feature = "cli")]
-pub use discovery::{PassedOver, passed_over};
+pub use discovery::{PassedOver, chooses_rdma, passed_over};
 pub(crate) use endpoint::Endpoint;
 pub use info::libfabric_version;
 #[cfg(test)]
@@ -57,7 +57,7 @@ pub(crate) use interface::{
 #[cfg(feature = "nccl")]
 pub(crate) use platform::EFA_FORK_SAFE;
 #[cfg(feature = "nccl")]
-pub use platform::{Platform, Variable, wanted_variables};
+pub use platform::{Platform, Variable, fork_safety, wanted_variables};
 #[cfg(feature = "nccl")]
 pub use policy::NcclVariable;
 pub(crate) use topology::best_rails;

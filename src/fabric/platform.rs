@@ -3,11 +3,14 @@
 //! A platform is recognised by the product name in DMI, which sysfs shows. No metadata service is
 //! asked. The figures are those that the vendors publish; none was measured with fabwire.
 
+use std::fs;
 use std::sync::LazyLock;
 
+use super::policy::is_off;
 use super::provider::{Family, Provider};
 use super::sysfs::Sysfs;
 use super::universe::universe_size;
+use crate::config;
 
 /// A kind of host that needs more than its devices report.
 #[derive(Debug, PartialEq)]
@@ -166,9 +169,35 @@ impl Platform {
 /// host's devices want.
 pub fn wanted_variables(provider: Option<&str>) -> Vec<Variable> {
     let mut variables = variables_for(Platform::of_this_host(), provider);
+    variables.retain(|variable| *variable != EFA_FORK_SAFE || !has_chosen_fork_support());
     // Where this is needed and unset, verbs is passed over, so another provider is no excuse.
     variables.extend(universe_size());
     variables
+}
+
+/// `FI_EFA_FORK_SAFE`, if on this kernel EFA would abort a process that forks without it.
+pub fn fork_safety() -> Option<Variable> {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let is_settled = copies_pinned_pages_on_fork(&release) || has_chosen_fork_support();
+    (!is_settled).then_some(EFA_FORK_SAFE)
+}
+
+/// Whether the user has turned fork support on, or huge pages, with which EFA refuses it.
+fn has_chosen_fork_support() -> bool {
+    let names = ["RDMAV_FORK_SAFE", "IBV_FORK_SAFE", "RDMAV_HUGEPAGES_SAFE"];
+    let huge_pages = config::variable("FI_EFA_USE_HUGE_PAGE");
+    names
+        .into_iter()
+        .any(|name| config::variable(name).is_some())
+        || huge_pages.is_some_and(|value| !is_off(&value.to_string_lossy()))
+}
+
+/// From Linux 5.13 libibverbs knows that a fork leaves registered memory intact.
+fn copies_pinned_pages_on_fork(kernel_release: &str) -> bool {
+    let mut numbers = kernel_release
+        .split(['.', '-'])
+        .map(|n| n.parse().unwrap_or(0_u32));
+    (numbers.next(), numbers.next()) >= (Some(5), Some(13))
 }
 
 fn variables_for(platform: Option<&Platform>, provider: Option<&str>) -> Vec<Variable> {
@@ -232,5 +261,17 @@ mod tests {
                 "FI_EFA_FORK_SAFE"
             ]
         );
+    }
+
+    #[test]
+    fn forking_is_safe_from_linux_5_13() {
+        for (release, expected) in [
+            ("4.18.0-553.el8", false),
+            ("5.10.220-209.amzn2", false),
+            ("5.13-rc1", true),
+            ("6.1.0-18-amd64\n", true),
+        ] {
+            assert_eq!(copies_pinned_pages_on_fork(release), expected, "{release}");
+        }
     }
 }

@@ -58,6 +58,12 @@ pub(super) fn family_variable(provider: &Provider) -> &'static str {
     }
 }
 
+/// Whether libfabric reads the value of one of its switches as false.
+pub(super) fn is_off(value: &str) -> bool {
+    let mut words = ["0", "false", "no", "off"].into_iter();
+    words.any(|word| value.eq_ignore_ascii_case(word))
+}
+
 impl NcclVariable {
     /// A sentence about it, unless it is obeyed.
     pub fn complaint(&self) -> Option<String> {
@@ -128,9 +134,7 @@ impl Policy {
         let mut providers = values.provider.iter().chain(&visible_providers);
         Self {
             wants_shm: providers.any(|name| name.eq_ignore_ascii_case("shm")),
-            shuns_efa_rdma: read("FI_EFA_USE_DEVICE_RDMA").is_some_and(|value| {
-                ["0", "false", "no", "off"].contains(&value.to_ascii_lowercase().as_str())
-            }),
+            shuns_efa_rdma: read("FI_EFA_USE_DEVICE_RDMA").is_some_and(|value| is_off(&value)),
             visible_providers,
             rules: ours
                 .into_iter()

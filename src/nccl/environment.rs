@@ -5,12 +5,12 @@
 
 use std::ffi::c_int;
 use std::path::Path;
-use std::{env, fs};
 
 use libloading::os::unix::{Library, RTLD_LAZY};
 
 use super::context::Scope;
-use crate::fabric::{EFA_FORK_SAFE, Platform, Variable, wanted_variables};
+use crate::config::variable;
+use crate::fabric::{EFA_FORK_SAFE, Platform, Variable, fork_safety, wanted_variables};
 
 const KEEP_LOADED: Variable = Variable {
     name: "NCCL_NET_PLUGIN_REF_COUNT",
@@ -23,12 +23,9 @@ const DEFAULT_TOPOLOGY: &str = "/var/run/nvidia-topologyd/virtualTopology.xml";
 
 /// What to say to a job on `provider` whose communicators have `scope`.
 pub(super) fn warning(provider: &str, scope: Scope) -> Option<String> {
-    let is_set = |name: &str| env::var_os(name).is_some_and(|value| !value.is_empty());
+    let is_set = |name| variable(name).is_some();
     let mut wanted = wanted_variables(Some(provider));
-    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-    if copies_pinned_pages_on_fork(&release) || is_set("RDMAV_FORK_SAFE") {
-        wanted.retain(|variable| *variable != EFA_FORK_SAFE);
-    }
+    wanted.retain(|variable| *variable != EFA_FORK_SAFE || fork_safety().is_some());
     // NCCL has had contexts since 2.28. What 2.28 and 2.29 forget is the plugin's name.
     let forgets = || nccl_version().is_none_or(|version| version < 23000);
     if scope == Scope::Context && is_set("NCCL_NET_PLUGIN") && forgets() {
@@ -71,14 +68,6 @@ fn describe(missing: &[Variable], lacks_topology: Option<&Platform>) -> Option<S
     (!sentences.is_empty()).then(|| sentences.join("; "))
 }
 
-/// From Linux 5.13 libibverbs knows that a fork leaves registered memory intact.
-fn copies_pinned_pages_on_fork(kernel_release: &str) -> bool {
-    let mut numbers = kernel_release
-        .split(['.', '-'])
-        .map(|n| n.parse().unwrap_or(0_u32));
-    (numbers.next(), numbers.next()) >= (Some(5), Some(13))
-}
-
 /// As in 22809 for 2.28.9. It is unknown if NCCL is linked into its user.
 fn nccl_version() -> Option<c_int> {
     let mut version = 0;
@@ -106,18 +95,6 @@ mod tests {
             "fabwire run",
         ] {
             assert!(warning.contains(part), "{warning}");
-        }
-    }
-
-    #[test]
-    fn forking_is_safe_from_linux_5_13() {
-        for (release, expected) in [
-            ("4.18.0-553.el8", false),
-            ("5.10.220-209.amzn2", false),
-            ("5.13-rc1", true),
-            ("6.1.0-18-amd64\n", true),
-        ] {
-            assert_eq!(copies_pinned_pages_on_fork(release), expected, "{release}");
         }
     }
 }

@@ -92,13 +92,18 @@ impl log::Log for Warnings {
     fn flush(&self) {}
 }
 
-/// Lets verbs start on a device with short queues. Only a program can do that for itself, so the
-/// user is told what other programs need.
-fn set_universe_size() {
-    let is_unset = |name| std::env::var_os(name).is_none_or(|value| value.is_empty());
-    if let Some(it) = fabwire::internal::universe_size().filter(|it| is_unset(it.name)) {
+/// Lets verbs start on a device with short queues, and EFA survive the forks that start our
+/// workers. Only a program can do that for itself.
+fn prepare_libfabric() {
+    use fabwire::internal::{Variable, fork_safety, universe_size, variable};
+    let set = |wanted: Option<Variable>| {
+        let it = wanted.filter(|it| variable(it.name).is_none())?;
         // SAFETY: no other thread has been started.
         unsafe { std::env::set_var(it.name, it.value) };
+        Some(it)
+    };
+    set(fork_safety());
+    if let Some(it) = set(universe_size()) {
         let (name, value, without) = (it.name, it.value, it.without);
         let message = format!(
             "using {name}={value}, since otherwise {without}. Other programs need it too, and \
@@ -114,7 +119,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         command,
         Command::Info(_) | Command::Bench(_) | Command::Tune(_) | Command::Check(_)
     ) {
-        set_universe_size();
+        prepare_libfabric();
     }
     match command {
         Command::Run(arguments) => run::run(&arguments),

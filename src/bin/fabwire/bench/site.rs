@@ -1,7 +1,7 @@
 //! The fabric that a rank measures, and the environment that leads its workers there.
 
 use anyhow::Result;
-use fabwire::internal::config_values;
+use fabwire::internal::{chooses_rdma, config_values};
 use fabwire::{Config, Device};
 use serde::{Deserialize, Serialize};
 
@@ -31,8 +31,8 @@ impl Site {
             config = config.provider(provider);
         }
         let is_chosen = config_values(&config)?.devices.is_some() || is_set("FI_TCP_IFACE");
-        // Providers such as shm and efa have no loopback device, and run on their best.
-        let loopback = (is_local && !is_chosen)
+        // An RDMA device is what its host's user wants measured. shm has no loopback device.
+        let loopback = (is_local && !is_chosen && !chooses_rdma(&config))
             .then(|| Device::discover(&config.clone().devices(LOOPBACK)).ok())
             .flatten();
         let on_loopback = loopback.is_some();

@@ -5,12 +5,13 @@ use std::io::{self, Read, Seek};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 use fabwire::Config;
-use fabwire::internal::{config_values, variable};
+use fabwire::internal::{chooses_rdma, config_values, variable};
 
 use super::Arguments;
 use super::cases::{CASES, Case};
@@ -155,8 +156,14 @@ pub fn remove_shared_memory(pid: u32) {
     }
 }
 
-/// Keeps the traffic on loopback, unless the user chose a device, or a provider that has none.
+/// Keeps tcp on loopback, unless the user chose a device, or a provider that has none.
 fn loopback_settings() -> &'static [(&'static str, &'static str)] {
+    const SETTINGS: [(&str, &str); 3] = [
+        ("FABWIRE_DEVICES", "=lo"),
+        ("FI_TCP_IFACE", "lo"),
+        ("NCCL_SOCKET_IFNAME", "=lo"),
+    ];
+    static HAS_RDMA: OnceLock<bool> = OnceLock::new();
     // A bad setting is for the plugin to report.
     let config = Config::from_env().unwrap_or_default();
     let provider = config_values(&config)
@@ -171,11 +178,11 @@ fn loopback_settings() -> &'static [(&'static str, &'static str)] {
     {
         return &[];
     }
-    &[
-        ("FABWIRE_DEVICES", "=lo"),
-        ("FI_TCP_IFACE", "lo"),
-        ("NCCL_SOCKET_IFNAME", "=lo"),
-    ]
+    // The first would rule out the RDMA device, which is what its host's user wants checked.
+    match HAS_RDMA.get_or_init(|| chooses_rdma(&config)) {
+        true => &SETTINGS[1..],
+        false => &SETTINGS,
+    }
 }
 
 /// Names the plugin, or says why it cannot be loaded and initialised.
