@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::net::IpAddr;
 
-use super::policy::Policy;
+use super::policy::{Policy, family_variable};
 use super::provider::{Family, Provider};
 use super::sysfs::{Hardware, Role};
 
@@ -65,24 +65,30 @@ impl Candidate {
 
     /// Lower is better. It must come out the same on equal hosts, whose rails pair up by position.
     fn rank(&self, policy: &Policy) -> impl Ord + use<> {
-        let wants_ipv6 = policy.wants_ipv6(&self.provider) == Some(true);
-        // verbs also lists each port's native InfiniBand address, on which rxm seldom opens.
-        let address = match self.address {
-            Some(address) => (
-                false,
-                is_link_local(address),
-                address.is_ipv6() != wants_ipv6,
-            ),
-            None => (true, false, false),
-        };
+        let wants_ipv6 = policy.wants_ipv6(&self.provider);
+        let address = self.address.map(|it| {
+            let is_unwanted = wants_ipv6.is_some_and(|wanted| it.is_ipv6() != wanted);
+            (is_unwanted, is_link_local(it), it.is_ipv6())
+        });
         (
             self.reach(),
             !policy.spells_out(self),
             Reverse(self.hardware.speed_mbps),
+            // verbs also lists each port's native InfiniBand address, on which rxm seldom opens.
+            address.is_none(),
             address,
             self.name.len(),
             self.name.clone(),
         )
+    }
+
+    fn does_not_open(&self, error: &str) -> String {
+        match (self.provider.family, self.address) {
+            (Family::Verbs, None) => format!(
+                "its interface has no IP address, and no endpoint opens without one: {error}"
+            ),
+            _ => format!("no endpoint opens on it: {error}"),
+        }
     }
 
     /// Whether this is an address alias of `other`, as `eth0:1` is of `eth0`.
@@ -133,6 +139,10 @@ impl<T> Selection<T> {
                     lost = lost.min(candidate.reach());
                     ("it has no address of the NCCL_SOCKET_FAMILY".into(), false)
                 }
+                None if !this.shares_family(&candidate) && !policy.spells_out(&candidate) => {
+                    let reason = this.other_family(&candidate.provider);
+                    (reason, candidate.provider.is_rdma())
+                }
                 None => match try_open(&offer) {
                     Ok(()) => {
                         this.passed_over.retain(|(other, _)| !is_same(other));
@@ -141,7 +151,7 @@ impl<T> Selection<T> {
                     }
                     Err(error) => {
                         lost = lost.min(candidate.reach());
-                        (format!("no endpoint opens on it: {error}"), true)
+                        (candidate.does_not_open(&error), true)
                     }
                 },
             };
@@ -151,6 +161,25 @@ impl<T> Selection<T> {
             }
         }
         this
+    }
+
+    /// Whether `candidate` has the address family of the best device. NCCL may connect any of one
+    /// host's devices to any of another's, and IPv4 does not reach IPv6.
+    fn shares_family(&self, candidate: &Candidate) -> bool {
+        let best = self.chosen.first().and_then(|(best, _)| best.address);
+        let both = best.zip(candidate.address);
+        both.is_none_or(|(best, own)| best.is_ipv6() == own.is_ipv6())
+    }
+
+    /// The reason for a device that has no address of that family.
+    fn other_family(&self, provider: &Provider) -> String {
+        let best = &self.chosen[0].0;
+        let (family, other) = match best.address {
+            Some(IpAddr::V6(_)) => ("IPv6", "AF_INET"),
+            _ => ("IPv4", "AF_INET6"),
+        };
+        let (name, variable) = (&best.name, family_variable(provider));
+        format!("it lacks {family}, which {name} uses; {variable}={other} chooses the other family")
     }
 
     /// Why `candidate` is not wanted beside the devices that were chosen before it.

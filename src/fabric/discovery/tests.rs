@@ -305,7 +305,7 @@ fn verbs_takes_an_ip_address_on_which_an_endpoint_opens() {
     };
     assert_eq!(
         objection.reason,
-        "no endpoint opens on it: fi_endpoint failed"
+        "its interface has no IP address, and no endpoint opens without one: fi_endpoint failed"
     );
 
     let values = Values::default();
@@ -313,6 +313,27 @@ fn verbs_takes_an_ip_address_on_which_an_endpoint_opens() {
     search.pass_over(failed, objection.clone());
     let warnings = search.warnings(&failed.provider, &["rxe1"]);
     assert_eq!(warnings, [format!("not using rxe0 ({})", objection.reason)]);
+}
+
+#[test]
+fn the_devices_share_the_address_family_of_the_best() {
+    let host = Host::new();
+    let offers = "eth0@192.0.2.1 eth0@fd00::1 eth1@fd00::2 eth3@192.0.2.3";
+    assert_eq!(host.choose("", "tcp", offers), "eth1@fd00::2 eth0@fd00::1");
+    assert_eq!(
+        host.choose("FABWIRE_DEVICES=eth1,eth3", "tcp", offers),
+        "eth1@fd00::2 eth3@192.0.2.3"
+    );
+
+    let offers = "rxe0@192.0.2.1 rxe0@fe80::1 rxe1@fe80::2 rxe1!";
+    let selection = host.select("NCCL_IB_HCA=rxe", "verbs", offers);
+    assert_eq!(selection.chosen.len(), 1);
+    let objection = &selection.passed_over[0].1;
+    assert!(objection.is_failure && objection.reason.contains("NCCL_IB_ADDR_FAMILY=AF_INET6"));
+    assert_eq!(
+        host.choose("NCCL_IB_ADDR_FAMILY=AF_INET6", "verbs", offers),
+        "rxe0@fe80::1 rxe1@fe80::2"
+    );
 }
 
 #[test]
