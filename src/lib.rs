@@ -83,6 +83,7 @@ pub mod internal {
     pub use crate::fabric::{NcclVariable, NicGroup, nic_groups, universe_size};
     pub use crate::fabric::{Platform, Variable, fork_safety, wanted_variables};
     pub use crate::nccl::abi;
+    pub use crate::nccl::gpu_direct::GpuDirect;
     pub use crate::nccl::launch_script::nccl_variables;
     pub use crate::nccl::stats_file::{SizeRange, StatsFile};
     pub use crate::nccl::tables::linked_table;

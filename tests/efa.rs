@@ -18,6 +18,11 @@ fn rig(program: &str) -> PathBuf {
     PathBuf::from(folder).join(program)
 }
 
+/// Cargo puts the library beside a test.
+fn library() -> PathBuf {
+    env::current_exe().unwrap().with_file_name("libfabwire.so")
+}
+
 fn provider() -> String {
     env::var("FABWIRE_PROVIDER").expect("the leg names its provider")
 }
@@ -82,6 +87,69 @@ mod command {
             }
         }
         assert!((1..=24 << 20).contains(&most), "{most} bytes");
+    }
+}
+
+mod gpu_direct {
+    use super::*;
+
+    /// No libfabric of the test matrix has CUDA, so this is about the reason.
+    #[test]
+    fn info_and_the_start_up_line_say_why_it_is_off() {
+        let report = json(&run(&mut fabwire("info --json")).output());
+        assert_eq!(report["gpu_direct"]["on"], false);
+        let reason = report["gpu_direct"]["reason"].as_str().unwrap();
+        assert!(reason.contains("CUDA"), "{reason}");
+        let log = plugin_log(&[]);
+        assert!(log.contains(&format!("GPUDirect off ({reason})")), "{log}");
+    }
+
+    #[test]
+    fn forcing_ll128_gets_a_warning_where_writes_have_no_order() {
+        for (generation, in_order, cause) in [
+            ("p5", "1", None),
+            ("p5", "0", Some("promises no order")),
+            ("p4d", "1", Some("emulates writes")),
+        ] {
+            let log = plugin_log(&[
+                ("NCCL_PROTO", "LL128"),
+                ("FABWIRE_PROVIDER", "efa"),
+                ("SOFTEFA_GENERATION", generation),
+                ("SOFTEFA_IN_ORDER", in_order),
+            ]);
+            let warning = log.lines().find(|line| line.contains("allows LL128"));
+            assert_eq!(warning.is_some(), cause.is_some(), "{log}");
+            assert!(warning.unwrap_or("").contains(cause.unwrap_or("")), "{log}");
+        }
+    }
+
+    fn plugin_log(settings: &[(&str, &str)]) -> String {
+        let mut check = fabwire("check --case self-connect");
+        let ended = run(check
+            .env("NCCL_DEBUG", "INFO")
+            .envs(settings.iter().copied()));
+        assert!(ended.status.success(), "{}{}", ended.stdout, ended.stderr);
+        ended.stderr
+    }
+}
+
+#[test]
+fn a_traffic_class_reaches_the_nic_or_gets_a_warning() {
+    const LOW_LATENCY: &str = "level=8";
+    let obeys = fabwire::libfabric_version() >= (2, 0);
+    for (class, is_low_latency, warns) in [
+        (None, false, false),
+        (Some("1"), obeys, !obeys),
+        (Some("106"), false, true),
+    ] {
+        let trace = tempfile::NamedTempFile::new().unwrap();
+        let mut command = on_device(rig("traffic_class"));
+        command.arg(library()).args(class);
+        let ended = run(command.env("SOFTEFA_TRACE", trace.path()));
+        let (log, trace) = (ended.stderr, fs::read_to_string(trace.path()).unwrap());
+        assert!(ended.status.success(), "{}{log}", ended.stdout);
+        assert_eq!(trace.contains(LOW_LATENCY), is_low_latency, "{trace}");
+        assert_eq!(log.contains("is ignored: "), warns, "{log}");
     }
 }
 
@@ -153,8 +221,7 @@ mod survival {
 
     fn survive(case: &str, settings: Settings) {
         let mut command = on_device(rig("survival"));
-        // Cargo puts the library beside a test.
-        command.arg(env::current_exe().unwrap().with_file_name("libfabwire.so"));
+        command.arg(library());
         run(command.arg(case).envs(settings.iter().copied())).output();
     }
 

@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::ptr;
 
 use super::efa;
-use super::failure::{check, require_descriptors};
+use super::failure::check;
 use super::info::Info;
 use super::interface::{MAX_ADDRESS_LEN, PeerAddress, Suspect};
+use super::limits::require_descriptors;
 use super::objects::Objects;
 use super::policy;
 use super::provider::Family;

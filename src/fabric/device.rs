@@ -5,15 +5,14 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use super::discovery;
+use super::gpu_reach::{self, Reach};
 use super::info::Info;
 use super::interface::MemoryKind;
 use super::objects::Objects;
-use super::platform::Platform;
-use super::provider::Family;
 use super::selection::Candidate;
 use super::sysfs::Hardware;
 use crate::config::Config;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// A network device that an engine can be opened on. Cloning is cheap.
 #[derive(Clone)]
@@ -26,11 +25,16 @@ struct Inner {
 }
 
 /// What only an open endpoint can tell.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone)]
+#[cfg_attr(
+    not(feature = "nccl"),
+    allow(dead_code, reason = "partly for the plugin")
+)]
 struct Trial {
-    cuda: bool,
-    dmabuf: bool,
-    writes_in_order: bool,
+    /// How GPU memory is registered, or why it cannot be.
+    gpu: Result<Reach, String>,
+    promises_order: bool,
+    emulates_writes: bool,
 }
 
 impl Device {
@@ -91,23 +95,17 @@ impl Device {
     pub fn supports(&self, kind: MemoryKind) -> bool {
         match kind {
             MemoryKind::Host => true,
-            _ if !self.0.info.offers_device_memory() => false,
-            MemoryKind::Cuda => self.trial().cuda,
-            MemoryKind::DmaBuf { .. } => self.trial().dmabuf,
+            MemoryKind::Cuda => self.gpu().is_ok(),
+            MemoryKind::DmaBuf { .. } => self.gpu().is_ok_and(|reach| reach.offers_dma_bufs),
         }
     }
 
-    /// Whether each aligned 128 bytes of a write become visible in order, as LL128 needs. The
-    /// user's `setting` counts first, then what the provider reports or the platform is known for.
-    #[cfg_attr(
-        not(feature = "nccl"),
-        allow(dead_code, reason = "only the plugin asks")
-    )]
-    pub(crate) fn writes_in_order(&self, setting: Option<bool>) -> bool {
-        let family = self.0.candidate.provider.family;
-        setting.unwrap_or_else(|| {
-            matches!(family, Family::Efa | Family::Verbs) && self.trial().writes_in_order
-        })
+    fn gpu(&self) -> Result<Reach, String> {
+        if !self.0.info.offers_device_memory() {
+            return Err(gpu_reach::not_offered(&self.0.candidate.provider));
+        }
+        let trial = self.run_trial().as_ref();
+        trial.map_err(Error::to_string)?.gpu.clone()
     }
 
     /// Fails if no endpoint opens on it.
@@ -120,19 +118,13 @@ impl Device {
         self.0.trial.get_or_init(|| twin.run_trial().clone());
     }
 
-    fn trial(&self) -> Trial {
-        self.run_trial().clone().unwrap_or_default()
-    }
-
     fn run_trial(&self) -> &Result<Trial> {
         self.0.trial.get_or_init(|| {
             let objects = Objects::open(&self.0.info)?;
-            let capabilities = objects.provider.capabilities(objects.reported());
             Ok(Trial {
-                cuda: capabilities.cuda,
-                dmabuf: capabilities.dmabuf,
-                writes_in_order: objects.writes_in_order
-                    || Platform::of_this_host().is_some_and(|it| it.orders(&objects.provider)),
+                gpu: objects.gpu.clone(),
+                promises_order: objects.promises_order,
+                emulates_writes: objects.reported().emulates_writes,
             })
         })
     }
@@ -147,6 +139,56 @@ impl Device {
 
     pub(super) fn info(&self) -> &Info {
         &self.0.info
+    }
+}
+
+/// What only the NCCL plugin asks.
+#[cfg(feature = "nccl")]
+impl Device {
+    /// Why GPU memory cannot be registered, as a clause.
+    pub(crate) fn why_no_gpu_memory(&self) -> Option<String> {
+        self.gpu().err()
+    }
+
+    /// Why each aligned 128 bytes of a write may become visible out of order, as a clause.
+    pub(crate) fn why_no_write_order(&self) -> Option<String> {
+        let provider = &self.0.candidate.provider;
+        let trial = (provider.is_rdma()).then(|| self.run_trial().as_ref().ok());
+        let platform = super::Platform::of_this_host();
+        match trial.flatten() {
+            // EFA's promise is about the NIC's own writes.
+            Some(trial) if trial.emulates_writes => {
+                Some(format!("{provider} emulates writes on this NIC"))
+            }
+            Some(trial) if trial.promises_order => None,
+            _ if platform.is_some_and(|it| it.orders(provider)) => None,
+            _ => Some(format!("{provider} promises no order within a write")),
+        }
+    }
+
+    /// The same device, whose endpoints take host memory only.
+    pub(crate) fn for_host_memory(&self) -> Result<Self> {
+        self.changed(Info::forgo_device_memory)
+    }
+
+    /// The same device, whose endpoints send in `class`.
+    pub(crate) fn in_class(&self, class: super::TrafficClass) -> Result<Self> {
+        self.changed(|info| info.set_traffic_class(class))
+    }
+
+    fn changed(&self, change: impl FnOnce(&mut Info)) -> Result<Self> {
+        let mut info = self.0.info.duplicate()?;
+        change(&mut info);
+        Ok(Self(Arc::new(Inner {
+            candidate: self.0.candidate.clone(),
+            info,
+            trial: self.0.trial.clone(),
+        })))
+    }
+
+    /// Makes now the calls to the GPU's driver that opening this many endpoints would make later.
+    pub(crate) fn prepare(&self, endpoints: usize) -> Result<()> {
+        super::domain::open_ahead(&self.0.info, endpoints)
     }
 }
 

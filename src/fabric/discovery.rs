@@ -11,8 +11,8 @@ use std::sync::Once;
 pub use explain::passed_over;
 
 use super::device::Device;
-use super::failure::{DESCRIPTORS_FOR_AN_ENDPOINT, require_descriptors};
 use super::info::{Info, libfabric_version};
+use super::limits::{DESCRIPTORS_FOR_AN_ENDPOINT, require_descriptors};
 use super::policy::Policy;
 use super::provider::{EFA_DIRECT, Family, Provider};
 use super::selection::{Candidate, Objection, Selection};

@@ -11,11 +11,12 @@ use arrayvec::ArrayVec;
 use super::addresses::Addresses;
 use super::device::Device;
 use super::efa::{self, Tickets};
-use super::failure::{closed, failed, require_descriptors};
+use super::failure::{closed, failed};
 use super::interface::{
     Capabilities, Completion, Context, Fabric, Local, MAX_WRITE_PARTS, MemoryKind, Operation,
     PeerAddress, Posted, Registrar, Registration, Remote, Rights, Signal, Suspect,
 };
+use super::limits::require_descriptors;
 use super::objects::Objects;
 use super::provider::Family;
 use super::queue::{self, AGAIN};

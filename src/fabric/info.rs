@@ -5,9 +5,11 @@ use std::net::SocketAddr;
 use std::ptr::{self, NonNull};
 use std::slice;
 
-use super::failure::text;
+use super::failure::{failed, text};
+use super::gpu::Driver;
 use super::provider::{EFA_DIRECT, Family, Provider};
-use super::{cuda, socket, sys};
+use super::{socket, sys};
+use crate::error::Result;
 
 /// The newest interface whose rules we follow: the one that brought dma-bufs.
 const NEWEST_API: (u32, u32) = (1, 20);
@@ -42,7 +44,7 @@ impl Info {
     /// The endpoints that `wanted` offers on our terms. A provider of exactly that name comes
     /// before one that is layered on it.
     pub fn query(wanted: &Provider) -> Vec<Self> {
-        let device_memory = wanted.may_reach_device_memory() && cuda::is_usable();
+        let device_memory = wanted.may_reach_device_memory() && Driver::get().is_ok();
         let memories: &[bool] = if device_memory {
             &[true, false]
         } else {
@@ -144,9 +146,10 @@ impl Info {
     }
 
     /// A copy for calls that take a mutable pointer.
-    pub fn duplicate(&self) -> Option<Self> {
+    pub fn duplicate(&self) -> Result<Self> {
         // SAFETY: the entry is valid, and only read.
-        NonNull::new(unsafe { sys::fi_dupinfo(self.as_ptr()) }).map(Self)
+        let copy = NonNull::new(unsafe { sys::fi_dupinfo(self.as_ptr()) });
+        (copy.map(Self)).ok_or_else(|| failed(&self.provider(), "fi_dupinfo", libc::ENOMEM))
     }
 
     /// Shortens the transmit and receive queues, except one whose variable the user has set.
@@ -161,6 +164,25 @@ impl Info {
                 *current = size.min(*current);
             }
         }
+    }
+
+    /// Takes back the wish for `FI_HMEM`, under which providers call the GPU's driver.
+    #[cfg(feature = "nccl")]
+    pub fn forgo_device_memory(&mut self) {
+        // SAFETY: the entry is ours alone, and each attribute is an allocation of its own.
+        unsafe {
+            let info = self.0.as_mut();
+            info.caps &= !sys::FI_HMEM;
+            (*info.tx_attr).caps &= !sys::FI_HMEM;
+            (*info.rx_attr).caps &= !sys::FI_HMEM;
+            (*info.domain_attr).mr_mode &= !(sys::FI_MR_HMEM as c_int);
+        }
+    }
+
+    #[cfg(feature = "nccl")]
+    pub fn set_traffic_class(&mut self, class: super::TrafficClass) {
+        // SAFETY: the entry is ours alone.
+        unsafe { (*self.0.as_mut().tx_attr).tclass = class.label() };
     }
 
     pub fn as_ptr(&self) -> *mut sys::fi_info {

@@ -18,9 +18,10 @@ pub(crate) const MAX_WRITE_PARTS: usize = 4;
 pub enum MemoryKind {
     /// Ordinary memory, which the CPU may read and write.
     Host,
-    /// Memory of a CUDA device. The CPU never touches it.
+    /// Memory of a CUDA device. The CPU never touches it. As in RCCL, it stands for an AMD GPU's
+    /// memory on a host that has ROCm and not CUDA; that has never been run.
     Cuda,
-    /// Memory of a CUDA device, exported as a dma-buf. The CPU never touches it.
+    /// The same memory, exported as a dma-buf. A NIC that takes none registers it by its address.
     DmaBuf {
         /// The dma-buf. It may be closed once the registration has returned.
         fd: RawFd,

@@ -1,18 +1,20 @@
 //! Registers host and device memory under each provider's rules.
 
 use std::collections::HashSet;
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
+use std::os::fd::{AsRawFd, RawFd};
 use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::{Mutex, RwLock};
 
 use super::failure::{check, closed};
+use super::gpu::Driver;
+use super::gpu_reach::Reach;
 use super::info::Info;
 use super::interface::{Descriptor, MemoryKind, Registrar, Registration, Rights};
 use super::provider::Provider;
-use super::sys::newer;
-use super::{cuda, sys};
+use super::sys::{self, newer};
 use crate::error::{Error, ErrorKind, Result};
 
 const SOURCE_ACCESS: u64 = sys::FI_SEND | sys::FI_WRITE;
@@ -39,8 +41,18 @@ pub(super) struct Home {
     pub domain: *mut sys::fid_domain,
     /// Under `FI_MR_ENDPOINT`, what each region must be bound to.
     pub endpoint: Option<*mut sys::fid_ep>,
-    pub cuda: bool,
-    pub dmabuf: bool,
+    /// How GPU memory is registered, or why it cannot be.
+    pub gpu: Result<Reach, String>,
+}
+
+/// A range to register.
+#[derive(Clone, Copy)]
+struct Range {
+    address: usize,
+    len: usize,
+    rights: Rights,
+    /// What libfabric calls the kind of memory, and the number of its device.
+    place: (sys::fi_hmem_iface, c_int),
 }
 
 // SAFETY: the regions are handed to other threads only where the provider locks what a
@@ -130,40 +142,63 @@ impl Regions {
         }
     }
 
-    fn require_support(&self, home: &Home, kind: MemoryKind) -> Result<()> {
-        let missing = match kind {
-            MemoryKind::Cuda if !home.cuda => "CUDA memory",
-            MemoryKind::DmaBuf { .. } if !home.dmabuf => "a dma-buf",
-            _ => return Ok(()),
-        };
-        let message = format!(
-            "{} cannot register {missing} here. That takes the CUDA driver, a libfabric built \
-             with CUDA (1.20 or newer for dma-bufs) and a provider that offers FI_HMEM",
-            self.provider
-        );
-        Err(Error::new(ErrorKind::InvalidInput, message))
-    }
-}
-
-impl Registrar for Regions {
-    unsafe fn register(
+    /// A kernel may take GPU memory only by its address, or only as a dma-buf, and NCCL has no
+    /// second try. So the other way follows where the caller's fails.
+    ///
+    /// # Safety
+    /// As for [`Regions::add`].
+    unsafe fn add_gpu_memory(
         &self,
-        address: usize,
-        len: usize,
-        kind: MemoryKind,
-        rights: Rights,
+        home: &Home,
+        range: Range,
+        dma_buf: Option<(RawFd, u64)>,
     ) -> Result<Registration> {
-        let home = self.home.read();
-        let home = home.as_ref().ok_or_else(closed)?;
-        self.require_support(home, kind)?;
+        let refuse = |why: &str| {
+            let message = format!("{} cannot register GPU memory: {why}", self.provider);
+            Error::new(ErrorKind::InvalidInput, message)
+        };
+        let reach = home.gpu.as_ref().map_err(|why| refuse(why))?;
+        let driver = Driver::get().map_err(refuse)?;
+        let place = driver.locate(range.address)?;
+        // SAFETY: the caller's promise. A dma-buf that we export is the same memory.
+        let add = |dma_buf| unsafe { self.add(home, Range { place, ..range }, dma_buf) };
+        if !reach.takes_dma_bufs {
+            return add(None);
+        }
+        add(dma_buf).or_else(|error| {
+            let second = match dma_buf {
+                Some(_) => Some(add(None)),
+                None => (driver.export(range.address, range.len))
+                    .map(|(file, offset)| add(Some((file.as_raw_fd(), offset)))),
+            };
+            second.and_then(Result::ok).ok_or(error)
+        })
+    }
+
+    /// Registers a range by its address, or by a dma-buf and its offset in that.
+    ///
+    /// # Safety
+    /// The range stays valid until the region is closed.
+    unsafe fn add(
+        &self,
+        home: &Home,
+        range: Range,
+        dma_buf: Option<(RawFd, u64)>,
+    ) -> Result<Registration> {
+        let Range {
+            address,
+            len,
+            rights,
+            place: (interface, device),
+        } = range;
         let span = libc::iovec {
             iov_base: address as *mut c_void,
             iov_len: len,
         };
         let dmabuf;
-        let (range, flags) = match kind {
-            MemoryKind::Host | MemoryKind::Cuda => ((&raw const span).cast(), 0),
-            MemoryKind::DmaBuf { fd, offset } => {
+        let (range, flags) = match dma_buf {
+            None => ((&raw const span).cast(), 0),
+            Some((fd, offset)) => {
                 dmabuf = newer::DmaBuf {
                     fd,
                     offset,
@@ -172,10 +207,6 @@ impl Registrar for Regions {
                 };
                 ((&raw const dmabuf).cast(), newer::MR_DMABUF)
             }
-        };
-        let (interface, device) = match kind {
-            MemoryKind::Host => (sys::fi_hmem_iface_FI_HMEM_SYSTEM, 0),
-            _ => (sys::fi_hmem_iface_FI_HMEM_CUDA, cuda::device_of(address)?),
         };
         let attributes = newer::MemoryAttributes {
             range,
@@ -206,6 +237,35 @@ impl Registrar for Regions {
                 0
             },
         })
+    }
+}
+
+impl Registrar for Regions {
+    unsafe fn register(
+        &self,
+        address: usize,
+        len: usize,
+        kind: MemoryKind,
+        rights: Rights,
+    ) -> Result<Registration> {
+        let home = self.home.read();
+        let home = home.as_ref().ok_or_else(closed)?;
+        let range = Range {
+            address,
+            len,
+            rights,
+            place: (sys::fi_hmem_iface_FI_HMEM_SYSTEM, 0),
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            match kind {
+                MemoryKind::Host => self.add(home, range, None),
+                MemoryKind::Cuda => self.add_gpu_memory(home, range, None),
+                MemoryKind::DmaBuf { fd, offset } => {
+                    self.add_gpu_memory(home, range, Some((fd, offset)))
+                }
+            }
+        }
     }
 }
 

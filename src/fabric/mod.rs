@@ -3,14 +3,17 @@
 mod addresses;
 #[cfg(feature = "cli")]
 mod bare;
-mod cuda;
 mod device;
 mod discovery;
+mod domain;
 mod efa;
 mod endpoint;
 mod failure;
+mod gpu;
+mod gpu_reach;
 mod info;
 mod interface;
+mod limits;
 mod memory;
 mod objects;
 #[cfg_attr(
@@ -36,6 +39,8 @@ mod tests;
     allow(dead_code, reason = "partly for the plugin and the command")
 )]
 mod topology;
+#[cfg(feature = "nccl")]
+mod traffic_class;
 mod universe;
 
 #[cfg(feature = "cli")]
@@ -55,7 +60,7 @@ pub(crate) use interface::{
     Posted, Registration, Remote, Rights, Signal, Suspect,
 };
 #[cfg(feature = "nccl")]
-pub(crate) use platform::EFA_FORK_SAFE;
+pub(crate) use platform::{EFA_FORK_SAFE, TCP_SMALL_BUFFERS};
 #[cfg(feature = "nccl")]
 pub use platform::{Platform, Variable, fork_safety, wanted_variables};
 #[cfg(feature = "nccl")]
@@ -63,10 +68,30 @@ pub use policy::NcclVariable;
 pub(crate) use topology::best_rails;
 #[cfg(feature = "nccl")]
 pub use topology::{NicGroup, nic_groups};
+#[cfg(feature = "nccl")]
+pub(crate) use traffic_class::TrafficClass;
 #[cfg(feature = "cli")]
 pub use universe::universe_size;
 
 use crate::error::{Error, ErrorKind, Result};
+
+/// The first two numbers of this kernel's release.
+fn kernel_version() -> (u32, u32) {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    version_of(&release)
+}
+
+fn version_of(release: &str) -> (u32, u32) {
+    let mut numbers = (release.split(|c: char| !c.is_ascii_digit())).map(|n| n.parse().ok());
+    let mut next = || numbers.next().flatten().unwrap_or(0);
+    (next(), next())
+}
+
+/// Whether one of libfabric's switches is set to a value that it takes for "on".
+fn is_switched_on(name: &str) -> bool {
+    let value = std::env::var(name).unwrap_or_default();
+    ["1", "on", "yes", "true"].contains(&value.to_ascii_lowercase().as_str())
+}
 
 /// A number from the kernel, so that it differs in a forked child too.
 pub(crate) fn random() -> Result<u64> {

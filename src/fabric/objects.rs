@@ -5,8 +5,11 @@ use std::mem;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use super::failure::{check, failed};
+use super::domain::Domain;
+use super::failure::{check, make};
+use super::gpu_reach::{self, Facts, Host, Reach};
 use super::info::{Info, libfabric_version};
+use super::limits::Shortage;
 use super::memory::{Home, Regions};
 use super::provider::{Family, Provider, Reported};
 use super::sys::{self, newer};
@@ -16,17 +19,18 @@ use crate::error::Result;
 /// Each pointer is null or open. Every libfabric object starts with its `fid`.
 pub(super) struct Objects {
     pub provider: Provider,
-    fabric: *mut sys::fid_fabric,
-    pub domain: *mut sys::fid_domain,
+    /// `None` once closed.
+    domain: Option<Domain>,
     pub queue: *mut sys::fid_cq,
     /// On EFA only, which aborts the process if it has an event to report and no queue for it.
     pub events: *mut sys::fid_eq,
     pub vector: *mut sys::fid_av,
     pub endpoint: *mut sys::fid_ep,
     pub regions: Arc<Regions>,
-    /// Whether each aligned 128 bytes of a write become visible in order.
-    pub writes_in_order: bool,
-    cuda: bool,
+    /// Whether the provider promises that each aligned 128 bytes of a write land in order.
+    pub promises_order: bool,
+    /// How GPU memory is registered, or why it cannot be.
+    pub gpu: Result<Reach, String>,
     /// Some providers keep pointers into it.
     info: Info,
 }
@@ -37,26 +41,29 @@ unsafe impl Send for Objects {}
 impl Objects {
     pub fn open(offer: &Info) -> Result<Self> {
         let provider = offer.provider();
-        let info = offer.duplicate();
-        let mut info = info.ok_or_else(|| failed(&provider, "fi_dupinfo", libc::ENOMEM))?;
+        if provider.family == Family::Shm
+            && let Some(shortage) = Shortage::of_shared_memory(1)
+        {
+            return Err(shortage.error("cannot open an shm endpoint"));
+        }
+        let mut info = offer.duplicate()?;
         if provider.is_efa_protocol() {
             info.limit_queues(efa::QUEUE_SIZE, ["FI_EFA_TX_SIZE", "FI_EFA_RX_SIZE"]);
         }
         let mut this = Self {
-            fabric: null_mut(),
-            domain: null_mut(),
+            domain: None,
             queue: null_mut(),
             events: null_mut(),
             vector: null_mut(),
             endpoint: null_mut(),
             regions: Arc::new(Regions::new(&info)?),
             // verbs writes are the same RC writes on which NCCL's own transport runs LL128.
-            writes_in_order: provider.family == Family::Verbs,
-            cuda: info.offers_device_memory(),
+            promises_order: provider.family == Family::Verbs,
+            gpu: Err(gpu_reach::not_offered(&provider)),
             provider,
             info,
         };
-        this.create()?;
+        let domain = this.create()?;
         this.set_options();
         if this.provider.family == Family::Shm {
             let mut name = shm::new_address()?;
@@ -69,12 +76,10 @@ impl Objects {
         // SAFETY: the endpoint is open and bound.
         let result = unsafe { sys::fi_enable(this.endpoint) };
         check(&this.provider, "fi_enable", result)?;
-        let capabilities = this.provider.capabilities(this.reported());
         let home = Home {
-            domain: this.domain,
+            domain,
             endpoint: this.binds_regions().then_some(this.endpoint),
-            cuda: capabilities.cuda,
-            dmabuf: capabilities.dmabuf,
+            gpu: this.gpu.clone(),
         };
         // SAFETY: `close` seals the regions first.
         unsafe { this.regions.settle(home) };
@@ -85,16 +90,9 @@ impl Objects {
         self.info.has_memory_mode(sys::FI_MR_ENDPOINT)
     }
 
-    fn create(&mut self) -> Result<()> {
-        /// A call that fails may leave a dangling pointer behind, so it gets a place of its own.
-        fn make<T>(
-            by: &Provider,
-            name: &str,
-            call: impl FnOnce(*mut *mut T) -> c_int,
-        ) -> Result<*mut T> {
-            let mut object = null_mut();
-            check(by, name, call(&mut object)).map(|()| object)
-        }
+    /// Opens and binds the objects, and gives their domain.
+    fn create(&mut self) -> Result<*mut sys::fid_domain> {
+        let &mut Domain { fabric, domain, .. } = self.domain.insert(Domain::open(&self.info)?);
         let (by, info, none) = (&self.provider, self.info.as_ptr(), null_mut());
         // SAFETY: zero is the default of every attribute, and each call gets objects that the
         // calls before it have opened.
@@ -106,13 +104,6 @@ impl Objects {
             let mut vector: sys::fi_av_attr = mem::zeroed();
             vector.type_ = sys::fi_av_type_FI_AV_TABLE;
 
-            self.fabric = make(by, "fi_fabric", |out| {
-                sys::fi_fabric((*info).fabric_attr, out, none)
-            })?;
-            self.domain = make(by, "fi_domain", |out| {
-                sys::fi_domain(self.fabric, info, out, none)
-            })?;
-            let domain = self.domain;
             self.queue = make(by, "fi_cq_open", |out| {
                 sys::fi_cq_open(domain, &mut queue, out, none)
             })?;
@@ -127,7 +118,7 @@ impl Objects {
                 let mut events: sys::fi_eq_attr = mem::zeroed();
                 events.wait_obj = sys::fi_wait_obj_FI_WAIT_NONE;
                 self.events = make(by, "fi_eq_open", |out| {
-                    sys::fi_eq_open(self.fabric, &mut events, out, none)
+                    sys::fi_eq_open(fabric, &mut events, out, none)
                 })?;
             }
             let bind =
@@ -136,36 +127,39 @@ impl Objects {
                 bind(self.events.cast(), 0)?;
             }
             bind(self.vector.cast(), 0)?;
-            bind(self.queue.cast(), sys::FI_SEND | sys::FI_RECV)
+            bind(self.queue.cast(), sys::FI_SEND | sys::FI_RECV)?;
         }
+        Ok(domain)
     }
 
     fn set_options(&mut self) {
-        // NCCL may hold CUDA's locks while it waits for us, so the provider must not call CUDA.
-        // One that cannot move device memory without doing so says EOPNOTSUPP.
-        if self.cuda && self.set(newer::OPT_CUDA_API_PERMITTED, false) == -libc::EOPNOTSUPP {
-            self.cuda = false;
+        if let (true, Ok(host)) = (self.info.offers_device_memory(), Host::get()) {
+            // NCCL may hold the GPU driver's locks while it waits for us, so the provider must
+            // not copy through that driver.
+            let without_copies = match host.is_cuda {
+                true => self.set(newer::OPT_CUDA_API_PERMITTED, false),
+                false => self.set(sys::FI_OPT_FI_HMEM_P2P as c_int, sys::FI_HMEM_P2P_REQUIRED),
+            };
+            let facts = Facts {
+                host,
+                without_copies,
+                emulates_reads: self.emulates(newer::OPT_EFA_EMULATED_READ),
+            };
+            self.gpu = gpu_reach::judge(&self.provider, facts);
         }
         if self.provider.family == Family::Efa {
             // A flush must pass through the NIC, and a closed endpoint must stop local peers too.
             self.set(newer::OPT_SHARED_MEMORY_PERMITTED, false);
-            self.writes_in_order =
+            self.promises_order =
                 self.set(newer::OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES, true) == 0;
         }
     }
 
-    fn set(&mut self, option: c_int, value: bool) -> c_int {
+    /// Sets an option that takes a `bool` or an `int`.
+    fn set<T: Copy>(&mut self, option: c_int, value: T) -> c_int {
         let (level, value) = (sys::FI_OPT_ENDPOINT as c_int, (&raw const value).cast());
-        // SAFETY: the endpoint is open, and these options take a `bool`.
-        unsafe {
-            sys::fi_setopt(
-                self.endpoint.cast(),
-                level,
-                option,
-                value,
-                size_of::<bool>(),
-            )
-        }
+        // SAFETY: the endpoint is open, and the provider checks the length.
+        unsafe { sys::fi_setopt(self.endpoint.cast(), level, option, value, size_of::<T>()) }
     }
 
     /// An option that EFA states as a `size_t` or a `bool`.
@@ -188,7 +182,6 @@ impl Objects {
         // efa-direct's sends are far shorter than its writes, and `fi_info` has one field for both.
         let size = |option, otherwise| self.efa_option(option).unwrap_or(otherwise);
         let inject = |option| size(option, transmit.inject_size);
-        let opt_in = std::env::var("FI_CXI_ENABLE_WRITEDATA").unwrap_or_default();
         Reported {
             version: libfabric_version(),
             inject_size: inject(newer::OPT_INJECT_MSG_SIZE).min(inject(newer::OPT_INJECT_RMA_SIZE)),
@@ -198,18 +191,18 @@ impl Objects {
             receive_depth: self.info.receive().size,
             cq_data_size: self.info.domain().cq_data_size,
             cxi_write_data: self.info.has_memory_mode(sys::FI_MR_PROV_KEY)
-                && ["1", "on", "yes", "true"].contains(&opt_in.to_ascii_lowercase().as_str()),
+                && super::is_switched_on("FI_CXI_ENABLE_WRITEDATA"),
             emulates_writes: self.emulates(newer::OPT_EFA_EMULATED_WRITE),
-            cuda: self.cuda,
+            cuda: self.gpu.is_ok(),
         }
     }
 
     /// Closes each object before those that it refers to. After a failure the rest is leaked,
     /// because what failed to close still refers to it.
     pub fn close(&mut self) -> Result<()> {
-        if self.fabric.is_null() {
+        let Some(domain) = self.domain.take() else {
             return Ok(());
-        }
+        };
         let [endpoint, rest @ ..] = self.take_all();
         // An endpoint stays busy while regions are bound to it. Elsewhere its operations still
         // use their regions, so it goes first.
@@ -222,18 +215,20 @@ impl Objects {
         };
         self.close_one(endpoint, close_endpoint)?;
         self.regions.close_all()?;
-        (rest.into_iter()).try_for_each(|object| self.close_one(object, close))
+        (rest.into_iter()).try_for_each(|object| self.close_one(object, close))?;
+        domain.close()
     }
 
     /// Closes the regions, and leaks an endpoint whose `fi_close` might never return. The NIC
     /// then reaches no memory of ours, and neither does a provider that nobody calls again.
     pub fn abandon(&mut self) -> Result<()> {
+        self.domain = None;
         self.take_all();
         self.regions.close_all()
     }
 
     /// The objects with their names, in the order of closing.
-    fn take_all(&mut self) -> [(&'static str, *mut sys::fid); 6] {
+    fn take_all(&mut self) -> [(&'static str, *mut sys::fid); 4] {
         fn take<T>(object: &mut *mut T) -> *mut sys::fid {
             mem::replace(object, null_mut()).cast()
         }
@@ -243,8 +238,6 @@ impl Objects {
             ("the address vector", take(&mut self.vector)),
             ("the completion queue", take(&mut self.queue)),
             ("the event queue", take(&mut self.events)),
-            ("the domain", take(&mut self.domain)),
-            ("the fabric", take(&mut self.fabric)),
         ]
     }
 

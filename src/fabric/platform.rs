@@ -3,7 +3,6 @@
 //! A platform is recognised by the product name in DMI, which sysfs shows. No metadata service is
 //! asked. The figures are those that the vendors publish; none was measured with fabwire.
 
-use std::fs;
 use std::sync::LazyLock;
 
 use super::policy::is_off;
@@ -70,6 +69,14 @@ pub(crate) const EFA_FORK_SAFE: Variable = variable(
     "FI_EFA_FORK_SAFE",
     "1",
     "a fork aborts the process on kernels before 5.13",
+);
+
+/// The provider fills 1,024 buffers of this size for each endpoint. They hold only tagged messages
+/// that come early, and fabwire sends none.
+pub(crate) const TCP_SMALL_BUFFERS: Variable = variable(
+    "FI_TCP_MAX_RX_SIZE",
+    "256",
+    "each rail of a communicator takes 16 MiB more memory",
 );
 
 const CXI: &[Variable] = &[
@@ -177,8 +184,8 @@ pub fn wanted_variables(provider: Option<&str>) -> Vec<Variable> {
 
 /// `FI_EFA_FORK_SAFE`, if on this kernel EFA would abort a process that forks without it.
 pub fn fork_safety() -> Option<Variable> {
-    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-    let is_settled = copies_pinned_pages_on_fork(&release) || has_chosen_fork_support();
+    // From Linux 5.13 libibverbs knows that a fork leaves registered memory intact.
+    let is_settled = super::kernel_version() >= (5, 13) || has_chosen_fork_support();
     (!is_settled).then_some(EFA_FORK_SAFE)
 }
 
@@ -192,18 +199,11 @@ fn has_chosen_fork_support() -> bool {
         || huge_pages.is_some_and(|value| !is_off(&value.to_string_lossy()))
 }
 
-/// From Linux 5.13 libibverbs knows that a fork leaves registered memory intact.
-fn copies_pinned_pages_on_fork(kernel_release: &str) -> bool {
-    let mut numbers = kernel_release
-        .split(['.', '-'])
-        .map(|n| n.parse().unwrap_or(0_u32));
-    (numbers.next(), numbers.next()) >= (Some(5), Some(13))
-}
-
 fn variables_for(platform: Option<&Platform>, provider: Option<&str>) -> Vec<Variable> {
     let of_provider = match provider.map(|name| Provider::new(name).family) {
         Some(Family::Efa) => &[EFA_FORK_SAFE],
         Some(Family::Cxi) => CXI,
+        Some(Family::Tcp) => &[TCP_SMALL_BUFFERS],
         _ => &[],
     };
     let of_platform = platform.map_or(&[][..], |platform| platform.variables);
@@ -252,7 +252,8 @@ mod tests {
         };
         assert_eq!(names(None, "efa-direct"), ["FI_EFA_FORK_SAFE"]);
         assert!(names(None, "cxi").contains(&"FI_CXI_DISABLE_HOST_REGISTER"));
-        assert!(names(None, "tcp").is_empty());
+        assert_eq!(names(None, "tcp"), ["FI_TCP_MAX_RX_SIZE"]);
+        assert!(names(None, "shm").is_empty());
         assert_eq!(
             names(platform("p4d.24xlarge"), "efa"),
             [
@@ -261,17 +262,5 @@ mod tests {
                 "FI_EFA_FORK_SAFE"
             ]
         );
-    }
-
-    #[test]
-    fn forking_is_safe_from_linux_5_13() {
-        for (release, expected) in [
-            ("4.18.0-553.el8", false),
-            ("5.10.220-209.amzn2", false),
-            ("5.13-rc1", true),
-            ("6.1.0-18-amd64\n", true),
-        ] {
-            assert_eq!(copies_pinned_pages_on_fork(release), expected, "{release}");
-        }
     }
 }

@@ -38,6 +38,7 @@ pub(super) struct Reported {
     pub cxi_write_data: bool,
     /// Whether `efa` makes writes out of sends and reads, because the NIC has none.
     pub emulates_writes: bool,
+    /// Whether the NIC reaches GPU memory.
     pub cuda: bool,
 }
 
@@ -134,7 +135,8 @@ impl Provider {
             // EFA's NIC checks the key of each packet, and we use no registration cache there.
             deregistration_fences: self.family == Family::Efa && !reported.emulates_writes,
             cuda: reported.cuda,
-            dmabuf: reported.cuda && self.is_rdma() && reported.version >= (1, 20),
+            // A dma-buf that the NIC cannot take is registered by its address.
+            dmabuf: reported.cuda,
         }
     }
 
@@ -207,19 +209,5 @@ mod tests {
         let capabilities = Provider::new(EFA_DIRECT).capabilities(reported);
         assert_eq!(capabilities.packet_size, 8928);
         assert_eq!(capabilities.max_write_size, LONGEST_WRITE);
-    }
-
-    #[test]
-    fn dma_bufs_need_an_rdma_provider_and_libfabric_1_20() {
-        let dmabuf = |name, version| {
-            let reported = Reported {
-                version,
-                ..GENEROUS
-            };
-            Provider::new(name).capabilities(reported).dmabuf
-        };
-        assert!(dmabuf("efa", (1, 20)));
-        assert!(!dmabuf("efa", (1, 19)));
-        assert!(!dmabuf("shm", (2, 6)));
     }
 }

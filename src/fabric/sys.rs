@@ -45,6 +45,7 @@ pub(super) mod newer {
     pub const OPT_MAX_RMA_SIZE: c_int = 14;
     pub const OPT_INJECT_MSG_SIZE: c_int = 16;
     pub const OPT_INJECT_RMA_SIZE: c_int = 18;
+    pub const OPT_EFA_EMULATED_READ: c_int = -(0xefa << 16) + 1;
     pub const OPT_EFA_EMULATED_WRITE: c_int = -(0xefa << 16) + 2;
     pub const OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES: c_int = -(0xefa << 16) + 6;
 
@@ -105,6 +106,7 @@ pub(super) mod newer {
             OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES
                 == bindings::FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES
         );
+        assert!(OPT_EFA_EMULATED_READ == bindings::FI_OPT_EFA_EMULATED_READ);
         assert!(OPT_EFA_EMULATED_WRITE == bindings::FI_OPT_EFA_EMULATED_WRITE);
         assert!(offset_of!(DmaBuf, base_address) == offset_of!(bindings::fi_mr_dmabuf, base_addr));
     };

@@ -441,7 +441,7 @@ fn device_memory_is_refused_where_it_is_not_offered() {
         assert!(!device.supports(kind));
         // SAFETY: the kind is refused before the range is looked at.
         let error = unsafe { endpoint.register(4096, 1, kind, Rights::Source) }.unwrap_err();
-        assert!(error.to_string().contains("FI_HMEM"), "{error}");
+        assert!(error.to_string().contains("copies with the CPU"), "{error}");
     }
 }
 
@@ -472,5 +472,17 @@ fn the_bare_baseline_carries_every_size() {
             assert_eq!(far.finished(0), Some(len));
             assert!(memory[LEN..][..len] == memory[..len]);
         }
+    }
+}
+
+#[test]
+fn a_kernel_is_known_by_its_first_two_numbers() {
+    for (release, expected) in [
+        ("4.18.0-553.el8", (4, 18)),
+        ("5.13-rc1", (5, 13)),
+        ("6.1\n", (6, 1)),
+        ("", (0, 0)),
+    ] {
+        assert_eq!(version_of(release), expected, "{release}");
     }
 }

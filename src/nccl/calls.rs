@@ -15,7 +15,7 @@ use super::comm::{Comm, Span};
 use super::context::{Home, Listener, Scope};
 use super::failure::{Logged, guard, misuse};
 use super::nic::Nic;
-use super::process::PROCESS;
+use super::process::{PROCESS, ignore_traffic_class};
 use super::{ledger, logger, requests};
 use crate::{MemoryKind, Region, Result};
 
@@ -121,11 +121,19 @@ unsafe fn spans<'a, S: Size + 'a>(
     Ok((len, read))
 }
 
+/// # Safety
+/// `config` is null or valid.
+unsafe fn traffic_class(config: *const CommConfig) -> Option<c_int> {
+    // SAFETY: the caller's promise.
+    let number = unsafe { config.as_ref() }?.traffic_class;
+    (number >= 0).then_some(number)
+}
+
 /// The `init` of the versions without contexts.
 pub(super) extern "C" fn init_shared(log: Option<Logger>) -> Code {
     guard(|| {
         logger::install(log);
-        PROCESS.lock().init(Scope::Thread)?;
+        PROCESS.lock().init(Scope::Thread, None)?;
         Ok(())
     })
 }
@@ -135,7 +143,7 @@ pub(super) extern "C" fn init_shared(log: Option<Logger>) -> Code {
 pub(super) unsafe extern "C" fn init(
     context: Slot,
     _communicator: u64,
-    _config: *mut CommConfig,
+    config: *mut CommConfig,
     log: Option<Logger>,
     _profiler: Opaque,
 ) -> Code {
@@ -143,7 +151,9 @@ pub(super) unsafe extern "C" fn init(
         logger::install(log);
         // SAFETY: the contract.
         let context = unsafe { output(context, "ctx", ptr::null_mut()) }?;
-        *context = PROCESS.lock().init(Scope::Context)?;
+        // SAFETY: the contract.
+        let traffic_class = unsafe { traffic_class(config) };
+        *context = PROCESS.lock().init(Scope::Context, traffic_class)?;
         Ok(())
     })
 }
@@ -165,6 +175,8 @@ pub(super) unsafe extern "C" fn devices(count: *mut c_int) -> Code {
     guard(|| {
         // SAFETY: the contract.
         unsafe { output(count, "ndev", PROCESS.lock().nic_count()) }?;
+        // Before version 11, only this call tells that another communicator starts.
+        PROCESS.lock().prepare_communicator();
         Ok(())
     })
 }
@@ -247,6 +259,30 @@ pub(super) unsafe fn connect(
         *comm = context.connect(nic, handle)?;
         Ok(())
     })
+}
+
+/// Version 10 names a traffic class only here, when the communicator's endpoints may be open.
+///
+/// # Safety
+/// The contract.
+pub(super) unsafe fn connect_in_class(
+    device: c_int,
+    config: *mut CommConfig,
+    handle: Opaque,
+    comm: Slot,
+) -> Code {
+    guard(|| {
+        // SAFETY: the contract.
+        if let Some(number) = unsafe { traffic_class(config) } {
+            ignore_traffic_class(
+                number,
+                "NCCL before 2.28 passes it after endpoints have opened",
+            );
+        }
+        Ok(())
+    });
+    // SAFETY: the contract.
+    unsafe { connect(None, device, handle, comm) }
 }
 
 /// # Safety

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 use parking_lot::Mutex;
 
-use super::abi::{MAX_GROUP, Opaque, PTR_CUDA, PTR_DMABUF, PTR_HOST};
+use super::abi::{MAX_GROUP, Opaque, PTR_CUDA, PTR_HOST};
 use super::context::Home;
 use super::failure::{Logged, Reporter, misuse};
 use super::nic::MAX_MESSAGE_LEN;
@@ -100,10 +100,10 @@ impl Comm {
     pub unsafe fn register(&self, data: Opaque, len: usize, kind: MemoryKind) -> Result<Opaque> {
         let needed = match kind {
             MemoryKind::Host => PTR_HOST,
-            MemoryKind::Cuda => PTR_CUDA,
-            MemoryKind::DmaBuf { .. } => PTR_DMABUF,
+            // RCCL passes dma-bufs whether or not they are offered.
+            MemoryKind::Cuda | MemoryKind::DmaBuf { .. } => PTR_CUDA,
         };
-        if self.home.nic.offer.ptr_support & needed == 0 {
+        if self.home.nic.ptr_support & needed == 0 {
             let name = self.home.nic.name.to_string_lossy();
             return Err(misuse(format!(
                 "cannot register {kind:?} memory: device {name} does not offer it in ptrSupport"

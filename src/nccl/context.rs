@@ -15,6 +15,7 @@ use super::failure::{Logged, Reporter};
 use super::ledger::CountedEngine;
 use super::nic::Nic;
 use crate::engine::Caller;
+use crate::fabric::TrafficClass;
 use crate::{Config, Connecting, Engine, Handle, Result};
 
 thread_local! {
@@ -35,6 +36,7 @@ pub(super) enum Scope {
 pub(super) struct Context {
     config: Config,
     scope: Scope,
+    traffic_class: Option<TrafficClass>,
     engines: Mutex<Vec<Opened>>,
     /// By the address of the handle, which NCCL keeps for all retries.
     connects: Mutex<HashMap<usize, Connect>>,
@@ -75,10 +77,11 @@ pub(super) struct Listener {
 }
 
 impl Context {
-    pub fn new(config: Config, scope: Scope) -> Self {
+    pub fn new(config: Config, scope: Scope, traffic_class: Option<TrafficClass>) -> Self {
         Self {
             config,
             scope,
+            traffic_class,
             engines: Mutex::default(),
             connects: Mutex::default(),
             objects: Mutex::default(),
@@ -102,7 +105,7 @@ impl Context {
             return Ok(engine);
         }
         let config = self.config.clone().rails(nic.rails.len());
-        let engine = Engine::open_for(Caller::Nccl, &nic.rails, &config)?;
+        let engine = Engine::open_for(Caller::Nccl, &nic.rails_in(self.traffic_class)?, &config)?;
         let engine = Arc::new(CountedEngine::new(engine));
         engines.push(Opened {
             nic,

@@ -10,7 +10,9 @@ use libloading::os::unix::{Library, RTLD_LAZY};
 
 use super::context::Scope;
 use crate::config::variable;
-use crate::fabric::{EFA_FORK_SAFE, Platform, Variable, fork_safety, wanted_variables};
+use crate::fabric::{
+    EFA_FORK_SAFE, Platform, TCP_SMALL_BUFFERS, Variable, fork_safety, wanted_variables,
+};
 
 const KEEP_LOADED: Variable = Variable {
     name: "NCCL_NET_PLUGIN_REF_COUNT",
@@ -26,6 +28,8 @@ pub(super) fn warning(provider: &str, scope: Scope) -> Option<String> {
     let is_set = |name| variable(name).is_some();
     let mut wanted = wanted_variables(Some(provider));
     wanted.retain(|variable| *variable != EFA_FORK_SAFE || fork_safety().is_some());
+    // It only saves memory.
+    wanted.retain(|variable| *variable != TCP_SMALL_BUFFERS);
     // NCCL has had contexts since 2.28. What 2.28 and 2.29 forget is the plugin's name.
     let forgets = || nccl_version().is_none_or(|version| version < 23000);
     if scope == Scope::Context && is_set("NCCL_NET_PLUGIN") && forgets() {

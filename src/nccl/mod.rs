@@ -15,7 +15,7 @@ mod comm;
 mod context;
 mod environment;
 mod failure;
-mod gpu_direct;
+pub mod gpu_direct;
 pub mod launch_script;
 mod ledger;
 mod logger;

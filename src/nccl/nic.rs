@@ -3,15 +3,15 @@
 
 use std::ffi::{CString, c_int};
 use std::os::unix::ffi::OsStrExt;
-use std::{array, env, ptr};
+use std::{array, ptr};
 
 use super::abi::{
-    Identity, Link, MAX_GROUP, MembersV9, MembersV12, Offload, PropertiesHead, PropertiesV6,
-    PropertiesV7, PropertiesV8, PropertiesV9, PropertiesV11, PropertiesV12,
+    Identity, Link, MAX_GROUP, MembersV9, MembersV12, Offload, PTR_HOST, PropertiesHead,
+    PropertiesV6, PropertiesV7, PropertiesV8, PropertiesV9, PropertiesV11, PropertiesV12,
 };
-use super::gpu_direct::{self, Abilities, Offer};
-use crate::fabric::{NicGroup, Platform};
-use crate::{Device, MemoryKind};
+use super::gpu_direct::Rules;
+use crate::fabric::{NicGroup, Platform, TrafficClass};
+use crate::{Device, Result};
 
 /// The longest message whose size `test` can report.
 pub(super) const MAX_MESSAGE_LEN: usize = c_int::MAX as usize;
@@ -24,37 +24,50 @@ pub(super) struct Nic {
     pub members: Vec<usize>,
     /// What its engines are opened on.
     pub rails: Vec<Device>,
-    pub offer: Offer,
+    pub ptr_support: c_int,
     pci_path: Option<CString>,
     speed_mbps: u64,
 }
 
 impl Nic {
-    /// Describes `group`, under a name that none of `others` has. `ordered_writes` is the setting.
+    /// Describes `group`, under a name that none of `others` has.
     pub fn new(
         group: NicGroup,
         members: Vec<usize>,
         others: &[&Self],
-        ordered_writes: Option<bool>,
-    ) -> Self {
-        let (first, rails) = (&group.members[0], &group.rails);
-        let all_support = |kind| rails.iter().all(|rail| rail.supports(kind));
-        let abilities = Abilities {
-            cuda: all_support(MemoryKind::Cuda),
-            dma_buf: all_support(MemoryKind::DmaBuf { fd: -1, offset: 0 }),
-            writes_in_order: rails.iter().all(|it| it.writes_in_order(ordered_writes)),
-        };
+        rules: Rules,
+    ) -> Result<Self> {
+        let first = &group.members[0];
+        let ptr_support = rules.ptr_support(&group.rails);
+        let rails = group.rails.iter().map(|rail| match ptr_support {
+            PTR_HOST => rail.for_host_memory(),
+            _ => Ok(rail.clone()),
+        });
         let names: Vec<_> = group.members.iter().map(Device::name).collect();
         let is_taken = |name: &CString| others.iter().any(|other| other.name == *name);
         let pci_path = first.pci_path().map(|path| path.as_os_str().as_bytes());
-        Self {
+        Ok(Self {
             name: unique_name(&names, first.provider(), is_taken),
-            offer: gpu_direct::offer(abilities, env::var("NCCL_PROTO").ok().as_deref()),
+            ptr_support,
             pci_path: pci_path.and_then(|path| CString::new(path).ok()),
             speed_mbps: group.speed_mbps(),
             members,
-            rails: group.rails,
-        }
+            rails: rails.collect::<Result<_>>()?,
+        })
+    }
+
+    /// What a communicator's engine is opened on.
+    pub fn rails_in(&self, class: Option<TrafficClass>) -> Result<Vec<Device>> {
+        let adjust = |rail: &Device| class.map_or(Ok(rail.clone()), |class| rail.in_class(class));
+        self.rails.iter().map(adjust).collect()
+    }
+
+    /// Sees to it that this many communicators can connect without a call to the GPU's driver.
+    pub fn prepare(&self, communicators: usize) -> Result<()> {
+        self.rails.iter().try_for_each(|rail| {
+            let repeats = self.rails.iter().filter(|it| it.name() == rail.name());
+            rail.prepare(communicators * repeats.count())
+        })
     }
 
     fn head(&'static self) -> PropertiesHead {
@@ -67,7 +80,7 @@ impl Nic {
                     .map_or(ptr::null(), |path| path.as_ptr()),
                 guid: self.rails[0].guid(),
             },
-            ptr_support: self.offer.ptr_support,
+            ptr_support: self.ptr_support,
             // 1 would make NCCL 2.20 to 2.23 rely on oversize sends being cut short.
             reg_is_global: 0,
             force_flush: 0,

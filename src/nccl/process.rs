@@ -2,18 +2,20 @@
 //!
 //! The library is linked `-z nodelete`, so this outlives NCCL's unloading and reloading.
 
+use std::collections::BTreeSet;
 use std::ffi::c_int;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::abi::{Opaque, PTR_HOST};
+use super::abi::Opaque;
 use super::context::{Context, Scope};
 use super::failure::misuse;
+use super::gpu_direct::{GpuDirect, Rules};
 use super::nic::Nic;
 use super::{environment, launch_script, ledger, logger};
 use crate::config::Values;
-use crate::fabric::{NcclVariable, NicGroup, nic_groups};
+use crate::fabric::{NcclVariable, NicGroup, TrafficClass, nic_groups};
 use crate::{Config, Device, Error, ErrorKind, Result};
 
 /// The most devices that NCCL takes, fused ones included.
@@ -23,7 +25,7 @@ pub(super) static PROCESS: Mutex<Process> = Mutex::new(Process {
     devices: Vec::new(),
     groups: Vec::new(),
     rail_count: None,
-    ordered_writes: None,
+    rules: Rules::DEFAULT,
     nics: Vec::new(),
     counted: 0,
     contexts: Vec::new(),
@@ -37,7 +39,7 @@ pub(super) struct Process {
     /// What NCCL takes for the physical devices.
     groups: Vec<NicGroup>,
     rail_count: Option<usize>,
-    ordered_writes: Option<bool>,
+    rules: Rules,
     /// One for each group, then the fused ones. They are leaked: NCCL keeps their strings.
     nics: Vec<&'static Nic>,
     /// How many of them `devices` reports. When NCCL starts over it takes all of those for
@@ -53,7 +55,7 @@ pub(super) struct Process {
 
 impl Process {
     /// Reads the settings and makes a context with them. Returns what names it to NCCL.
-    pub fn init(&mut self, scope: Scope) -> Result<Opaque> {
+    pub fn init(&mut self, scope: Scope, traffic_class: Option<c_int>) -> Result<Opaque> {
         let config = Config::from_env()?;
         let values = config.values()?;
         if self.devices.is_empty() {
@@ -73,7 +75,11 @@ impl Process {
         self.announce(values);
         ledger::configure(self.devices[0].provider(), values);
 
-        let context = Arc::new(Context::new(config, scope));
+        let context = Arc::new(Context::new(
+            config,
+            scope,
+            self.traffic_class(traffic_class),
+        ));
         let name = Arc::as_ptr(&context).cast_mut().cast();
         match scope {
             Scope::Context => self.contexts.push(context),
@@ -83,33 +89,52 @@ impl Process {
                 }
             }
         }
+        self.prepare_communicator();
         Ok(name)
     }
 
     fn discover(&mut self, config: &Config) -> Result<()> {
         let values = config.values()?;
-        (self.rail_count, self.ordered_writes) = (values.rails, values.ordered_writes);
-        self.devices = Device::discover(config)?;
-        self.groups = nic_groups(&self.devices, self.rail_count);
+        (self.rail_count, self.rules) = (values.rails, Rules::new(values));
+        let devices = Device::discover(config)?;
+        self.groups = nic_groups(&devices, self.rail_count);
         // Leave room for as many fused devices.
         self.groups.truncate(MAX_NICS / 2);
+        self.nics.clear();
         for (number, group) in self.groups.clone().into_iter().enumerate() {
-            self.append(group, vec![number]);
+            self.append(group, vec![number])?;
         }
-        if self.nics.iter().any(|nic| nic.offer.withheld) {
-            logger::warn(format_args!(
-                "GPUDirect is off: provider {} is not known to write 128 bytes in order, which \
-                 NCCL's LL and LL128 protocols need. Set NCCL_PROTO=Simple on all ranks to turn it \
-                 on, or FABWIRE_ORDERED_WRITES=on if you know that it does",
-                self.devices[0].provider()
-            ));
-        }
+        self.rules.warnings(&devices).for_each(logger::warn);
+        self.devices = devices;
         Ok(())
     }
 
-    fn append(&mut self, group: NicGroup, members: Vec<usize>) {
-        let nic = Nic::new(group, members, &self.nics, self.ordered_writes);
+    fn append(&mut self, group: NicGroup, members: Vec<usize>) -> Result<()> {
+        let nic = Nic::new(group, members, &self.nics, self.rules)?;
         self.nics.push(Box::leak(Box::new(nic)));
+        Ok(())
+    }
+
+    /// NCCL starts a communicator at a time when calling the GPU's driver is safe, and connects
+    /// it later, while kernels run.
+    pub fn prepare_communicator(&self) {
+        for nic in &self.nics[..self.groups.len()] {
+            // What fails here fails again if the device is used, and is reported then.
+            if let Err(error) = nic.prepare(self.contexts.len()) {
+                log::debug!("{error}");
+            }
+        }
+    }
+
+    /// The class that a communicator asks for, if it can have it.
+    fn traffic_class(&self, number: Option<c_int>) -> Option<TrafficClass> {
+        let number = number?;
+        let class = TrafficClass::new(self.devices[0].provider(), number);
+        match &class {
+            Ok(class) => logger::info(format_args!("traffic class {number}: {}", class.name())),
+            Err(why) => ignore_traffic_class(number, why),
+        }
+        class.ok()
     }
 
     /// Logs the start-up line, unless an earlier communicator logged the same.
@@ -118,10 +143,6 @@ impl Process {
         let names: Vec<_> = (self.groups.iter())
             .map(|group| Vec::from_iter(group.members.iter().map(Device::name)).join("+"))
             .collect();
-        let gpu_direct = self
-            .nics
-            .iter()
-            .any(|nic| nic.offer.ptr_support != PTR_HOST);
         let line = format!(
             "version {}, provider {}, libfabric {major}.{minor}, device {}, \
              eager max size {}{}, GPUDirect {}",
@@ -134,7 +155,7 @@ impl Process {
             } else {
                 ""
             },
-            if gpu_direct { "on" } else { "off" },
+            GpuDirect::under(self.rules, &self.devices),
         );
         if line != self.start_up_line {
             logger::info(&line);
@@ -199,9 +220,17 @@ impl Process {
         }
         if known.is_none() {
             self.nics.truncate(number);
-            self.append(NicGroup::new(&self.devices, nics, self.rail_count), members);
+            self.append(NicGroup::new(&self.devices, nics, self.rail_count), members)?;
         }
         self.counted = self.counted.max(number + 1);
         Ok(number as c_int)
+    }
+}
+
+/// Warns, once for each number, that a communicator's traffic class has no effect.
+pub(super) fn ignore_traffic_class(number: c_int, why: &str) {
+    static WARNED: Mutex<BTreeSet<c_int>> = Mutex::new(BTreeSet::new());
+    if WARNED.lock().insert(number) {
+        logger::warn(format_args!("traffic class {number} is ignored: {why}"));
     }
 }

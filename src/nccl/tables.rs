@@ -33,8 +33,8 @@ adapters! {
         => calls::connect(None, device, handle, out);
     fn connect_v7(device: c_int, handle: Opaque, out: Slot, _: Slot)
         => calls::connect(None, device, handle, out);
-    fn connect_v10(device: c_int, _: *mut CommConfig, handle: Opaque, out: Slot, _: Slot)
-        => calls::connect(None, device, handle, out);
+    fn connect_v10(device: c_int, config: *mut CommConfig, handle: Opaque, out: Slot, _: Slot)
+        => calls::connect_in_class(device, config, handle, out);
     fn connect_v11(context: Opaque, device: c_int, handle: Opaque, out: Slot, _: Slot)
         => calls::connect(Some(context), device, handle, out);
 

@@ -11,3 +11,4 @@ mod tree;
 
 mod groups;
 mod interfaces;
+mod shortages;

@@ -11,7 +11,7 @@ RANKS := $(wildcard source/ranks/ranks.*)
 PLUGIN := $(RANKS) $(wildcard source/ranks/plugin.*) ffi/nccl_net.h
 
 softefa: libsoftefa.so softefa-run
-efa-tests: softefa empty_receive survival
+efa-tests: softefa empty_receive survival traffic_class
 
 libsoftefa.so: $(wildcard source/softefa/*.[ch])
 	$(BUILD) -shared -fPIC -fvisibility=hidden -ldl
@@ -22,7 +22,7 @@ softefa-run: source/softefa/run
 empty_receive: source/efa/empty_receive.c $(RANKS)
 	$(BUILD) -Llibfabric/lib -Wl,-rpath-link,libfabric/lib -lfabric
 
-survival: source/efa/survival.c $(PLUGIN)
+survival traffic_class: %: source/efa/%.c $(PLUGIN)
 	$(BUILD) -ldl
 
 lint: $(addprefix lint/,$(wildcard source/*/*.c))

@@ -5,6 +5,7 @@ use std::env;
 use super::{PREFERRED, PassedOver, Search};
 use crate::error::{Error, ErrorKind};
 use crate::fabric::info::{Info, libfabric_version};
+use crate::fabric::limits::Shortage;
 use crate::fabric::provider::{EFA_DIRECT, Family, Provider};
 
 /// Every device that [`Device::discover`](crate::Device::discover) leaves out, under every
@@ -109,6 +110,15 @@ impl Search<'_> {
         } else {
             self.nothing_usable()
         };
+        let wants_shm = wanted.map_or(self.policy.wants_shm, |name| {
+            Provider::new(name).family == Family::Shm
+        });
+        // SAFETY: the call has no precondition.
+        let processors = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize;
+        // shm hides itself unless there is room for an endpoint on each processor.
+        if let Some(shortage) = Shortage::of_shared_memory(processors).filter(|_| wants_shm) {
+            message += &format!(". {}", shortage.advice());
+        }
         if let Some(visible) = &self.policy.visible_providers {
             // FI_PROVIDER does not know efa-direct, which is a fabric of the provider efa.
             let known = PREFERRED.into_iter().filter(|name| *name != EFA_DIRECT);

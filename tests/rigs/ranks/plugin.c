@@ -9,6 +9,7 @@
 
 const ncclNet_v11_t *net;
 void *context;
+int traffic_class = -1;
 
 static pthread_mutex_t warnings_lock = PTHREAD_MUTEX_INITIALIZER;
 static char warnings[1 << 16];
@@ -51,7 +52,7 @@ void load_plugin(const char *path)
 void open_context(void)
 {
     static uint64_t communicators;
-    ncclNetCommConfig_t config = {.trafficClass = -1};
+    ncclNetCommConfig_t config = {.trafficClass = traffic_class};
     OK(net->init(&context, ++communicators, &config, log_line, NULL));
 }
 

@@ -10,6 +10,8 @@ enum { MAX_GROUP = 8 };
 extern const ncclNet_v11_t *net;
 // The communicator in use.
 extern void *context;
+// What new communicators ask for. -1 is none.
+extern int traffic_class;
 
 // Loads the plugin and opens a context. Warnings are printed, and with NCCL_DEBUG set, all lines.
 void load_plugin(const char *path);

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use fabwire::internal::{
-    Platform, config_values, nccl_variables, nic_groups, passed_over, settings, variable,
+    GpuDirect, Platform, config_values, nccl_variables, nic_groups, passed_over, settings, variable,
 };
 use fabwire::{Config, Device, MemoryKind, libfabric_version};
 use serde::Serialize;
@@ -28,6 +28,8 @@ pub struct Report {
     pub error: Option<String>,
     pub devices: Vec<Usable>,
     pub nccl_devices: Vec<NcclDevice>,
+    /// `None` without a usable device.
+    pub gpu_direct: Option<GpuDirectOffer>,
     pub not_used: Vec<NotUsed>,
     pub limits: Limits,
     pub settings: Vec<Setting>,
@@ -57,6 +59,16 @@ pub struct Usable {
 pub struct NcclDevice {
     pub rails: Vec<String>,
     pub speed_mbps: Option<u64>,
+}
+
+#[derive(Serialize)]
+pub struct GpuDirectOffer {
+    pub on: bool,
+    /// Why it is not offered on every device.
+    pub reason: Option<String>,
+    /// Both, as the plugin's start-up line has them.
+    #[serde(skip)]
+    pub text: String,
 }
 
 #[derive(Serialize)]
@@ -107,6 +119,7 @@ impl Report {
             rails: group.rails.iter().map(|it| it.name().into()).collect(),
             speed_mbps: Some(group.speed_mbps()).filter(|&speed| speed > 0),
         });
+        let gpu_direct = GpuDirect::of(&devices, config)?;
         let not_used = passed_over(config)?.into_iter().map(|it| NotUsed {
             name: it.name,
             provider: it.provider,
@@ -132,6 +145,11 @@ impl Report {
             error,
             devices: devices.iter().map(Usable::new).collect(),
             nccl_devices: nccl_devices.collect(),
+            gpu_direct: provider.map(|_| GpuDirectOffer {
+                on: gpu_direct.is_on(),
+                reason: gpu_direct.reason(),
+                text: gpu_direct.to_string(),
+            }),
             not_used: not_used.collect(),
             limits: Limits::of_this_process(),
             settings: Setting::all(config),

@@ -30,6 +30,9 @@ fn heading(report: &Report) -> String {
     if let Some(platform) = report.platform {
         text += &format!("Platform:    {platform}\n");
     }
+    if let Some(gpu_direct) = &report.gpu_direct {
+        text += &format!("GPUDirect:   {}\n", gpu_direct.text);
+    }
     text
 }
 
