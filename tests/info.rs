@@ -103,6 +103,8 @@ fn what_does_not_exist_is_an_error_that_lists_what_does() {
     for (variables, parts) in [
         (&[("FABWIRE_PROVIDER", "tpc")][..], ["\"tpc\"", "shm"]),
         (&[("FI_PROVIDER", "tpc")], ["FI_PROVIDER=tpc", "shm"]),
+        (&[("FI_PROVIDER", "")], ["FI_PROVIDER=\"\"", "unset it"]),
+        (&[("FI_PROVIDER", "tcp\r")], ["\"tcp\\r\"", "white space"]),
         (
             &[("FI_PROVIDER", "tcp"), ("FI_TCP_IFACE", "nic7")],
             ["FI_TCP_IFACE=nic7", "lo"],

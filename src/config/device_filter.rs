@@ -12,12 +12,13 @@ pub(crate) struct DeviceFilter {
 impl DeviceFilter {
     /// Reads a list of our own, which is refused if an entry could never match.
     ///
-    /// It also takes the names that the plugin gives NCCL, such as `eth0+eth1@tcp`.
+    /// It also takes the plugin's names for groups, such as `eth0+eth1` and `eth0+eth1@tcp`.
     pub fn parse(text: &str) -> Option<Self> {
         let mut filter = Self::parse_as_nccl(text)?;
+        // An interface's own name may hold either mark, so the whole entry stays.
         let names = filter.entries.iter().flat_map(|entry| {
-            let members = entry.split_once('@').map(|(members, _)| members.split('+'));
-            members.map_or(vec![entry.as_str()], Iterator::collect)
+            let members = entry.split('@').next().unwrap_or(entry).split('+');
+            members.chain([entry.as_str()])
         });
         filter.entries = names.map(str::to_owned).collect();
         let is_stray = |c: char| c.is_whitespace() || "^=*".contains(c);
@@ -111,6 +112,7 @@ mod tests {
             ("eth1:web", "eth1:web"),
             ("^eth1:1,ib0", "eth1 eth1:web eth10"),
             ("=eth1+eth10@tcp", "eth1 eth10"),
+            ("=eth1+ib0,eth10@tcp#2", "eth1 eth10 ib0"),
             ("=eth1:gone", ""),
         ] {
             assert_eq!(admitted(DeviceFilter::parse(list), Some(1)), expected);

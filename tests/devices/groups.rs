@@ -1,7 +1,8 @@
 //! What the plugin tells NCCL on a host whose `/sys` the test has made. Its NICs are veth
 //! interfaces, and nothing is sent.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::{CStr, OsStr, c_int};
+use std::process::Command;
 use std::{mem, ptr};
 
 use fabwire::internal::abi::{Code, MembersV12, PropertiesV6};
@@ -10,45 +11,61 @@ use fabwire::{Config, Device, Engine};
 
 use crate::netns::Network;
 use crate::processes::{Line, Peer, roles};
+use crate::ranks::{FABWIRE, json, run};
 use crate::tree::Tree;
 
-/// Runs the peer role on a host with `product` as its name and the NICs `nic0` to `nic7`. The
-/// even ones and the odd ones each share a switch with a GPU.
-fn on_host(product: &str, variables: &[(&str, &str)]) {
-    let (network, tree) = (Network::new(1), Tree::new());
-    tree.write("devices/virtual/dmi/id", &[("product_name", product)]);
-    for number in 0..8 {
-        let root = 1 + number % 2;
-        let switch = format!("devices/pci0000:{root}0/0000:{root}0:00.0/0000:{root}1:00.0");
-        let slot = |port| {
-            format!(
-                "{switch}/0000:{root}2:0{port}.0/0000:{root}{:x}:00.0",
-                port + 3
-            )
-        };
-        tree.write(&slot(9), &[("class", "0x030200")]);
-        tree.add(
-            &format!("net/nic{number}"),
-            &slot(number),
-            &[("speed", "100000")],
-        );
-        network.ip(
-            0,
-            &format!("link add nic{number} type veth peer name end{number}"),
-        );
-        network.ip(
-            0,
-            &format!("address add 198.51.100.{}/32 dev nic{number}", number + 1),
-        );
-        network.ip(0, &format!("link set end{number} up"));
-        network.ip(0, &format!("link set nic{number} up"));
+/// A host with the NICs `nic0` to `nic7`. The even ones and the odd ones each share a switch with
+/// a GPU.
+struct Host(Network, Tree);
+
+impl Host {
+    fn new(product: &str) -> Self {
+        let (network, tree) = (Network::new(1), Tree::new());
+        tree.write("devices/virtual/dmi/id", &[("product_name", product)]);
+        for number in 0..8 {
+            let root = 1 + number % 2;
+            let switch = format!("devices/pci0000:{root}0/0000:{root}0:00.0/0000:{root}1:00.0");
+            let slot = |port| {
+                format!(
+                    "{switch}/0000:{root}2:0{port}.0/0000:{root}{:x}:00.0",
+                    port + 3
+                )
+            };
+            tree.write(&slot(9), &[("class", "0x030200")]);
+            tree.add(
+                &format!("net/nic{number}"),
+                &slot(number),
+                &[("speed", "100000")],
+            );
+            network.ip(
+                0,
+                &format!("link add nic{number} type veth peer name end{number}"),
+            );
+            network.ip(
+                0,
+                &format!("address add 198.51.100.{}/32 dev nic{number}", number + 1),
+            );
+            network.ip(0, &format!("link set end{number} up"));
+            network.ip(0, &format!("link set nic{number} up"));
+        }
+        (0..8).for_each(|number| network.await_carrier(0, &format!("nic{number}")));
+        Self(network, tree)
     }
-    (0..8).for_each(|number| network.await_carrier(0, &format!("nic{number}")));
-    Peer::spawn_with(|binary| {
+
+    fn command(&self, program: impl AsRef<OsStr>) -> Command {
         // `ip netns exec` has made a mount namespace.
-        let mut command = network.command(0, "sh");
+        let mut command = self.0.command(0, "sh");
         command.args(["-c", r#"mount --bind "$0" /sys && exec "$@""#]);
-        command.arg(tree.path("")).arg(binary);
+        command.arg(self.1.path("")).arg(program);
+        command
+    }
+}
+
+/// Runs the peer role on a host with `product` as its name.
+fn on_host(product: &str, variables: &[(&str, &str)]) {
+    let host = Host::new(product);
+    Peer::spawn_with(|binary| {
+        let mut command = host.command(binary);
         command.envs(variables.iter().copied());
         command
     });
@@ -117,4 +134,39 @@ fn only_up_to_four_nics_with_pci_paths_are_fused() {
         assert!(!fuses(&[0, 1, 2, 3, 4, 5, 6, 7]));
     };
     roles(|| on_host("DGXH100", &[("FABWIRE_RAILS", "1")]), peer);
+}
+
+#[test]
+fn every_abi_version_has_the_group_and_its_name_selects_it() {
+    const NAME: &str = "nic1+nic3+nic5+nic7@tcp";
+    let host = Host::new("p5.48xlarge");
+    for version in 6..=12 {
+        let mut check = host.command(FABWIRE);
+        check.args(format!("check --json --case properties --abi {version}").split(' '));
+        let report = json(&run(check.env("FABWIRE_DEVICES", NAME)).output());
+        assert_eq!(report["plugin"]["device"], NAME, "v{version}");
+    }
+}
+
+#[test]
+fn the_plugin_warns_once_of_the_variables_that_fabwire_run_sets() {
+    let host = Host::new("p5.48xlarge");
+    let warnings = |launcher: &[&str]| {
+        let mut check = host.command(FABWIRE);
+        // This case has several communicators in one process.
+        check.args(launcher).args(["check", "--case", "reload"]);
+        let ended = run(check.envs([("NCCL_DEBUG", "WARN"), ("NCCL_BUFFSIZE", "4194304")]));
+        assert!(ended.status.success(), "{}{}", ended.stdout, ended.stderr);
+        let lines = ended.stderr.lines().filter(|it| it.starts_with("reload"));
+        Vec::from_iter(lines.filter(|it| it.contains("without")).map(str::to_owned))
+    };
+    let [warning] = &warnings(&[])[..] else {
+        panic!("{:?}", warnings(&[]));
+    };
+    assert!(
+        warning.contains("NCCL_P2P_NET_CHUNKSIZE=524288"),
+        "{warning}"
+    );
+    assert!(!warning.contains("NCCL_BUFFSIZE"), "{warning}");
+    assert_eq!(warnings(&["run", "--", FABWIRE]), [""; 0]);
 }

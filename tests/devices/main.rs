@@ -4,6 +4,8 @@
 mod netns;
 #[path = "../support/processes.rs"]
 mod processes;
+#[path = "../support/ranks.rs"]
+mod ranks;
 #[path = "../support/traffic.rs"]
 mod traffic;
 #[path = "../../src/fabric/sysfs/tree.rs"]

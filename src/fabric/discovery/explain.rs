@@ -75,11 +75,17 @@ fn with_reasons<'a>(entries: impl IntoIterator<Item = (&'a str, &'a str)>) -> St
 fn libfabric_variables() -> Option<String> {
     let set = env::vars_os().filter_map(|(name, value)| {
         let (name, value) = (name.into_string().ok()?, value.to_string_lossy());
-        // An empty value is unset to us, but not to libfabric.
-        let is_understood =
-            ["FI_PROVIDER", "FI_TCP_IFACE"].contains(&name.as_str()) && !value.trim().is_empty();
-        let may_hide = name.starts_with("FI_") && !name.starts_with("FI_LOG_") && !is_understood;
-        may_hide.then(|| format!("{name}={value}"))
+        // libfabric neither trims a value nor takes an empty one for unset.
+        let fault = match value.trim() {
+            "" => Some("empty, so unset it"),
+            trimmed => (trimmed != value).then_some("libfabric reads the white space too"),
+        };
+        let is_understood = ["FI_PROVIDER", "FI_TCP_IFACE"].contains(&name.as_str());
+        match fault {
+            _ if !name.starts_with("FI_") || name.starts_with("FI_LOG_") => None,
+            Some(fault) => Some(format!("{name}={value:?} ({fault})")),
+            None => (!is_understood).then(|| format!("{name}={value}")),
+        }
     });
     let set = set.collect::<Vec<_>>().join(" ");
     (!set.is_empty()).then_some(set)
