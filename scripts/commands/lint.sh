@@ -31,6 +31,8 @@ for file in "${c[@]}"; do
     step 300 "clang-tidy $file" clang-tidy --quiet "$file" -- -Iffi -Wall -Wextra -Werror
 done
 need_rig_tools
+need_cuda_headers
+need_nccl
 step 900 "clang-tidy, on the rigs" "${make_rigs[@]}" lint
 
 cd examples/pytorch
