@@ -63,7 +63,20 @@ mod command {
         let arguments = format!("bench {QUICK} --sizes 0,8k,64k");
         let report = json(&run(&mut fabwire(&arguments)).output());
         assert_eq!(report["setup"]["provider"], provider());
-        assert_eq!(report["results"].as_array().unwrap().len(), 3 * 3);
+        let rows = report["results"].as_array().unwrap();
+        assert_eq!(rows.len(), 3 * 3);
+        let is_limited = provider() == "efa-direct";
+        for row in rows {
+            let has_bare = !is_limited || row["size"] != 64 << 10;
+            let measurements = row["measurements"].as_array().unwrap();
+            assert_eq!(measurements.len(), 2 + usize::from(has_bare), "{row:#}");
+        }
+
+        let folder = tempfile::tempdir().unwrap();
+        let mut bench =
+            fabwire("bench --rounds 1 --iterations 16 --pattern stream --sizes 8,64k --plot");
+        let tables = run(bench.arg(folder.path().join("plot.svg"))).output();
+        assert_eq!(tables.contains("bare is left out"), is_limited, "{tables}");
     }
 
     #[test]

@@ -74,6 +74,7 @@ impl Lineup<'_> {
             entries.push(Entry {
                 description: connected.description,
                 provider: connected.provider,
+                longest_message: connected.longest_message,
                 contender: contender.clone(),
                 name,
             });

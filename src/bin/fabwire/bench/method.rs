@@ -57,7 +57,7 @@ pub struct Case {
 pub struct Findings {
     pub setup: Setup,
     pub contenders: Vec<Entry>,
-    /// For each case, a measurement of each contender.
+    /// For each case, a measurement of each contender. Bare, which is last, may lack one.
     pub cases: Vec<Vec<Measurement>>,
 }
 
@@ -112,7 +112,9 @@ impl Method {
             progress.set_message(format!("checking {}", case.label));
             let mut row = Vec::new();
             for (worker, entry) in entries.iter().enumerate() {
-                row.push(Series::start(self, session, worker, entry, case)?);
+                if case.workload.largest() <= entry.longest_message.unwrap_or(usize::MAX) {
+                    row.push(Series::start(self, session, worker, entry, case)?);
+                }
                 progress.inc(1);
             }
             series.push(row);
@@ -122,8 +124,10 @@ impl Method {
         for round in 0..rounds {
             for (case, row) in cases.iter().zip(&mut series) {
                 progress.set_message(format!("round {}/{rounds}, {}", round + 1, case.label));
-                for turn in 0..row.len() {
-                    row[(round + turn) % entries.len()].add_round(self, session)?;
+                for turn in 0..entries.len() {
+                    if let Some(series) = row.get_mut((round + turn) % entries.len()) {
+                        series.add_round(self, session)?;
+                    }
                     progress.inc(1);
                 }
             }

@@ -51,6 +51,9 @@ pub struct Entry {
     /// The provider that it really opened. `None` if it uses another libfabric, or none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub provider: Option<String>,
+    /// The provider's longest send, if bare is left out of the rows above it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub longest_message: Option<usize>,
     #[serde(flatten)]
     pub contender: Contender,
 }
@@ -66,7 +69,7 @@ pub struct Row {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub receives_ahead: Option<usize>,
     pub metric: Metric,
-    /// In the order of the contenders.
+    /// In the order of the contenders. Bare, the last, has none above its longest message.
     pub measurements: Vec<Measurement>,
     pub comparisons: Vec<Comparison>,
 }
@@ -237,7 +240,11 @@ impl Report {
                 None => format!("NOT COMPARABLE: {name} does not use this libfabric, so its transport is unknown."),
             }
         });
-        followed.chain(elsewhere).collect()
+        let limited = self.contenders.iter().filter_map(|entry| {
+            let (name, longest) = (&entry.name, entry.longest_message?);
+            Some(format!("{provider} sends at most {longest} bytes at once, so {name} is left out above that."))
+        });
+        followed.chain(elsewhere).chain(limited).collect()
     }
 
     /// The rows of each pattern.
@@ -285,7 +292,8 @@ fn series<'a>(
 impl Row {
     /// By the positions of the two contenders.
     fn ratio(&self, subject: usize, reference: usize) -> Option<Ratio> {
-        let [subject, reference] = [subject, reference].map(|at| &self.measurements[at].contender);
+        let name = |at: usize| Some(&self.measurements.get(at)?.contender);
+        let (subject, reference) = (name(subject)?, name(reference)?);
         let is_it = |c: &&Comparison| c.subject == *subject && c.reference == *reference;
         self.comparisons.iter().find(is_it).map(|found| found.ratio)
     }

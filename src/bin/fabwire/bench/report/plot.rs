@@ -120,7 +120,7 @@ fn draw_panel(area: &DrawingArea<SVGBackend, Shift>, report: &Report, rows: &[Ro
         let point = move |row: &Row| {
             Some((
                 position(row.size),
-                height(row, &row.measurements[contender])?,
+                height(row, row.measurements.get(contender)?)?,
             ))
         };
         rows.iter().filter_map(point)

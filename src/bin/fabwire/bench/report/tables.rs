@@ -9,7 +9,7 @@ use crate::bench::statistics::{MIN_ROUNDS, Ratio, Verdict};
 use crate::bench::units;
 use crate::bench::workload::{MIXED_SMALL, Metric, WINDOW};
 
-/// A heading, which may take two lines, and a cell for each row.
+/// A heading, which may take two lines, and a cell for each row. The last ones may be missing.
 pub struct Column {
     heading: String,
     cells: Vec<String>,
@@ -39,7 +39,11 @@ pub fn table(columns: &[Column]) -> String {
     table.load_preset(presets::NOTHING);
     table.set_header(columns.iter().map(|column| &column.heading));
     for row in 0..columns[0].cells.len() {
-        table.add_row(columns.iter().map(|column| &column.cells[row]));
+        table.add_row(
+            columns
+                .iter()
+                .map(|column| column.cells.get(row).map_or("", String::as_str)),
+        );
     }
     for (layout, column) in table.column_iter_mut().zip(columns) {
         layout.set_padding((0, 2));
@@ -167,7 +171,8 @@ impl Section<'_> {
             .iter()
             .map(|&(on, off)| self.side_by_side(on, off))
             .collect();
-        let all = 0..self.report.contenders.len();
+        // Sizes rise, so whoever is missing from the first row is missing from all.
+        let all = 0..self.rows[0].measurements.len();
         for reference in all.clone() {
             let is_subject = |&subject: &usize| {
                 self.rows[0].ratio(subject, reference).is_some()
@@ -219,7 +224,7 @@ impl Section<'_> {
     fn measurements(&self, contender: usize) -> impl Iterator<Item = &Measurement> {
         self.rows
             .iter()
-            .map(move |row| &row.measurements[contender])
+            .filter_map(move |row| row.measurements.get(contender))
     }
 
     fn ratios(&self, subject: usize, reference: usize) -> impl Iterator<Item = Ratio> {

@@ -58,6 +58,10 @@ impl Link for BareLink<'_> {
         format!("fi_send and fi_recv on {}", self.device.name())
     }
 
+    fn longest_message(&self) -> usize {
+        self.bare.longest_send()
+    }
+
     #[inline]
     fn post_send(&mut self, slot: usize, payload: Range<usize>) -> Result<bool> {
         // SAFETY: the driver leaves a range alone while it is posted.

@@ -84,6 +84,8 @@ pub struct Connected {
     pub description: String,
     /// `None` for a plugin that does not use the libfabric of this program.
     pub provider: Option<String>,
+    /// The longest message that it can carry, if the run has longer ones.
+    pub longest_message: Option<usize>,
 }
 
 /// What one end saw of the timed part of a job.
@@ -205,6 +207,7 @@ fn serve(
     control.reply(&Reply::Ready(Connected {
         description: link.description(),
         provider: provider::in_use(),
+        longest_message: Some(link.longest_message()).filter(|&len| len < assignment.largest),
     }))?;
     let shares_cpu = assignment.placement.shares_cpu();
     let mut driver = Driver::new(link, memory, assignment.side, shares_cpu)?;

@@ -24,6 +24,11 @@ pub trait Link {
     /// What the link is, for the head of the report.
     fn description(&self) -> String;
 
+    /// The longest message that it can carry.
+    fn longest_message(&self) -> usize {
+        usize::MAX
+    }
+
     /// `false` means that nothing was posted: try again.
     fn post_send(&mut self, slot: usize, payload: Range<usize>) -> Result<bool>;
 
