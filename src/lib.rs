@@ -76,8 +76,8 @@ struct Readme;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::config::{
-        MAX_EAGER_SIZE, Source, Values, config_values, parse_duration, parse_eager_max_size,
-        parse_size, parse_timeout, settings, variable,
+        MAX_EAGER_SIZE, Source, Values, config_values, misread_variables, parse_duration,
+        parse_eager_max_size, parse_size, parse_timeout, settings, variable,
     };
     pub use crate::fabric::{Bare, PassedOver, chooses_rdma, passed_over};
     pub use crate::fabric::{NcclVariable, NicGroup, nic_groups, universe_size};

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 use std::{env, fs};
@@ -138,6 +138,38 @@ fn a_shell_that_reads_the_exports_gets_the_same_variables_whatever_their_text() 
     assert_eq!(read, run);
     assert_eq!(Path::new(&read[PLUGIN]), installed.library);
     assert!(!installed.root.path().join("made").exists());
+}
+
+#[test]
+fn variables_that_libfabric_would_misread_are_corrected() {
+    let given = [("FI_PROVIDER", ""), ("FI_TCP_IFACE", "\"lo\"\r")];
+    for line in ["exec \"$0\" run env -0", "eval \"$(\"$0\" env)\"; env -0"] {
+        let output = succeed(plain("sh").args(["-c", line, FABWIRE]).envs(given));
+        let corrected = environment(&output);
+        assert!(!corrected.contains_key("FI_PROVIDER"), "{line}");
+        assert_eq!(corrected["FI_TCP_IFACE"], "lo");
+        assert_eq!(text(&output.stderr), "");
+    }
+    let output = succeed(plain(FABWIRE).arg("info").envs(given));
+    assert!(text(&output.stderr).contains("the empty FI_PROVIDER"));
+}
+
+#[test]
+fn commands_that_start_processes_work_with_sigchld_ignored() {
+    let bench = "bench --pattern pingpong --sizes 8 --rounds 1 --iterations 4";
+    let allreduce = "bench --pattern allreduce --ranks 2 --sizes 8 --rounds 1 --iterations 4";
+    for arguments in ["env", "check --case groups", bench, allreduce] {
+        let mut command = plain(FABWIRE);
+        let ignore = || {
+            // SAFETY: ignoring a signal runs no code.
+            unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+            Ok(())
+        };
+        // SAFETY: the closure makes one system call.
+        unsafe { command.pre_exec(ignore) };
+        let output = succeed(command.args(arguments.split(' ')));
+        assert_eq!(text(&output.stderr), "", "{arguments}");
+    }
 }
 
 #[test]

@@ -1,8 +1,8 @@
 //! Reads the settings from environment variables.
 
 use std::ffi::OsString;
-use std::iter;
 use std::sync::Once;
+use std::{fmt, iter};
 
 use super::table::{PREFIX, SETTINGS};
 use super::{Config, Source, parse};
@@ -15,7 +15,52 @@ pub fn variable(name: &str) -> Option<OsString> {
 }
 
 fn is_filled(value: &OsString) -> bool {
-    value.to_str().is_none_or(|text| !text.trim().is_empty())
+    value
+        .to_str()
+        .is_none_or(|text| !unwrapped(text).is_empty())
+}
+
+/// `text` without the spaces, line ending and quotes around it. A file of variables leaves those
+/// in if it was saved on Windows, or is read by `docker --env-file`.
+fn unwrapped(text: &str) -> &str {
+    let text = text.trim();
+    let within = |quote| text.strip_prefix(quote)?.strip_suffix(quote);
+    within('"').or(within('\'')).map_or(text, str::trim)
+}
+
+/// A variable of libfabric's that is empty, or has spaces or quotes around its value. libfabric
+/// takes those literally: an empty `FI_PROVIDER` hides every provider.
+#[derive(Debug)]
+pub struct Misread {
+    /// Its name.
+    pub name: String,
+    given: String,
+    /// The value that libfabric should see. `None` is unset.
+    pub meant: Option<String>,
+}
+
+impl fmt::Display for Misread {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, given, .. } = self;
+        match self.meant {
+            Some(_) => write!(
+                f,
+                "libfabric reads {name}={given:?} with its spaces or quotes"
+            ),
+            None => write!(f, "libfabric does not take the empty {name} as unset"),
+        }
+    }
+}
+
+/// The `FI_*` variables that libfabric would not read as they were meant.
+pub fn misread_variables() -> Vec<Misread> {
+    let misread = std::env::vars_os().filter_map(|(name, value)| {
+        let name = name.into_string().ok().filter(|it| it.starts_with("FI_"))?;
+        let given = value.into_string().ok()?;
+        let meant = parse::filled(unwrapped(&given));
+        (meant.as_ref() != Some(&given)).then_some(Misread { name, given, meant })
+    });
+    misread.collect()
 }
 
 impl Config {
@@ -31,8 +76,13 @@ impl Config {
             let Some(text) = value.to_str() else {
                 return Err(setting.refuse(&format!("{name} (not UTF-8)"), value));
             };
-            if setting.is_free_text || !parse::is_auto(text) {
-                (setting.parse)(text.trim(), &mut config.values)
+            // A token keeps its quotes, so that it stays equal to one that a program sets.
+            let meant = match setting.secret {
+                true => text.trim(),
+                false => unwrapped(text),
+            };
+            if setting.is_free_text || !parse::is_auto(meant) {
+                (setting.parse)(meant, &mut config.values)
                     .ok_or_else(|| setting.refuse(name, text))?;
             }
             *source = Source::Variable(name);

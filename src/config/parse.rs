@@ -11,8 +11,9 @@ use crate::error::{Error, ErrorKind, Result};
 pub(super) const EAGER_SIZES: &str = "a size of at most 1 MiB, such as `8192`, `8k`, `8KiB` or \
                                       `8 KB`; `on` for the default; `0`, `off` or `-1` to turn eager off";
 
-const ON: &[&str] = &["on", "true", "yes"];
-const OFF: &[&str] = &["off", "false", "no", "never", "none"];
+const ON: &[&str] = &["on", "true", "yes", "enable", "enabled"];
+const OFF: &[&str] = &["off", "false", "no", "never", "none", "disable", "disabled"];
+const ENDLESS: &[&str] = &["inf", "infinite", "infinity", "forever"];
 
 const TIMEOUTS: RangeInclusive<Duration> =
     Duration::from_millis(100)..=Duration::from_secs(24 * 60 * 60);
@@ -38,7 +39,7 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
 /// Reads a time, or `never`, which is [`Duration::MAX`].
 #[cfg(feature = "cli")]
 pub fn parse_timeout(text: &str) -> Result<Duration> {
-    match is_one_of(text, OFF) {
+    match is_endless(text) {
         true => Ok(Duration::MAX),
         false => parse_duration(text),
     }
@@ -56,10 +57,10 @@ fn size(text: &str) -> Option<usize> {
     let digits = text.bytes().take_while(u8::is_ascii_digit).count();
     let (number, unit) = text.split_at(digits);
     let scale = match unit.trim_start() {
-        "" | "b" => 1,
-        "k" | "kb" | "kib" => 1 << 10,
-        "m" | "mb" | "mib" => 1 << 20,
-        "g" | "gb" | "gib" => 1 << 30,
+        "" | "b" | "byte" | "bytes" => 1,
+        "k" | "kb" | "ki" | "kib" => 1 << 10,
+        "m" | "mb" | "mi" | "mib" => 1 << 20,
+        "g" | "gb" | "gi" | "gib" => 1 << 30,
         _ => return None,
     };
     number.parse::<usize>().ok()?.checked_mul(scale)
@@ -86,7 +87,7 @@ fn duration(text: &str) -> Option<Duration> {
 
 /// `Some(None)` is never.
 pub(super) fn timeout(text: &str) -> Option<Option<Duration>> {
-    if is_one_of(text, OFF) {
+    if is_endless(text) {
         return Some(None);
     }
     if is_one_of(text, ON) {
@@ -96,6 +97,10 @@ pub(super) fn timeout(text: &str) -> Option<Option<Duration>> {
         Duration::ZERO => Some(None),
         time => TIMEOUTS.contains(&time).then_some(Some(time)),
     }
+}
+
+fn is_endless(timeout: &str) -> bool {
+    is_one_of(timeout, OFF) || is_one_of(timeout, ENDLESS)
 }
 
 pub(super) fn switch(text: &str) -> Option<bool> {

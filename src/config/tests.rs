@@ -18,10 +18,12 @@ fn read(variables: &[(&str, &str)]) -> Result<Config> {
 
 #[test]
 fn the_eager_limit_is_read_in_every_spelling() {
-    let spellings: [(usize, &[&str]); 5] = [
+    let spellings: [(usize, &[&str]); 7] = [
         (8192, &["8192", "8k", "8KiB", "8 KB", " 8  kIb\t", "8192B"]),
         (0, &["0", "off", " OFF ", "-1", "0k", "never", "False"]),
         (8192, &["on", "auto", "YES\r", ""]),
+        (4096, &["4Ki", "4096 bytes", "\"4k\"", "' 4k '\r"]),
+        (0, &["disabled", "'0'"]),
         (1, &["1"]),
         (1 << 20, &["1m", "1 MiB", "1024K"]),
     ];
@@ -38,6 +40,7 @@ fn a_bad_value_names_the_variable_the_value_and_what_is_allowed() {
     let sizes = [
         "k",
         "8x",
+        "'8k",
         "-2",
         "1.5k",
         "8 k b",
@@ -97,6 +100,7 @@ fn the_peer_timeout_takes_a_unit_bare_seconds_or_a_word() {
         ("0s", 0),
         ("Off", 0),
         ("never", 0),
+        ("infinite", 0),
         ("120", 120_000),
         ("0.5", 500),
         ("on", 30_000),
@@ -112,7 +116,7 @@ fn the_peer_timeout_takes_a_unit_bare_seconds_or_a_word() {
 fn an_empty_variable_is_unset_and_auto_is_the_default() {
     let defaults = format!("{:?}", Config::new());
     for setting in &SETTINGS {
-        for blank in ["", " \r"] {
+        for blank in ["", " \r", "\"\""] {
             let config = read(&[(setting.name, blank)]).unwrap();
             assert!(settings(&config).all(|(.., source)| source == Source::Default));
         }

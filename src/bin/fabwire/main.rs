@@ -10,6 +10,8 @@ mod child;
 
 mod collective;
 
+mod environment;
+
 mod info;
 
 mod launch;
@@ -92,34 +94,13 @@ impl log::Log for Warnings {
     fn flush(&self) {}
 }
 
-/// Lets verbs start on a device with short queues, and EFA survive the forks that start our
-/// workers. Only a program can do that for itself.
-fn prepare_libfabric() {
-    use fabwire::internal::{Variable, fork_safety, universe_size, variable};
-    let set = |wanted: Option<Variable>| {
-        let it = wanted.filter(|it| variable(it.name).is_none())?;
-        // SAFETY: no other thread has been started.
-        unsafe { std::env::set_var(it.name, it.value) };
-        Some(it)
-    };
-    set(fork_safety());
-    if let Some(it) = set(universe_size()) {
-        let (name, value, without) = (it.name, it.value, it.without);
-        let message = format!(
-            "using {name}={value}, since otherwise {without}. Other programs need it too, and \
-             `fabwire run` sets it"
-        );
-        complain("note", message);
-    }
-}
-
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     child::keep_exit_statuses();
     if matches!(
         command,
         Command::Info(_) | Command::Bench(_) | Command::Tune(_) | Command::Check(_)
     ) {
-        prepare_libfabric();
+        environment::prepare_libfabric();
     }
     match command {
         Command::Run(arguments) => run::run(&arguments),

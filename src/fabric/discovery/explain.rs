@@ -3,6 +3,7 @@
 use std::env;
 
 use super::{PREFERRED, PassedOver, Search};
+use crate::config::misread_variables;
 use crate::error::{Error, ErrorKind};
 use crate::fabric::info::{Info, libfabric_version};
 use crate::fabric::limits::Shortage;
@@ -73,13 +74,13 @@ fn with_reasons<'a>(entries: impl IntoIterator<Item = (&'a str, &'a str)>) -> St
 /// libfabric's variables that are set, but for those that discovery understands. Many can hide a
 /// provider without a word, such as a queue size or a device name that it does not have.
 fn libfabric_variables() -> Option<String> {
+    let misread = misread_variables();
     let set = env::vars_os().filter_map(|(name, value)| {
         let (name, value) = (name.into_string().ok()?, value.to_string_lossy());
-        // libfabric neither trims a value nor takes an empty one for unset.
-        let fault = match value.trim() {
-            "" => Some("empty, so unset it"),
-            trimmed => (trimmed != value).then_some("libfabric reads the white space too"),
-        };
+        let fault = (misread.iter().find(|it| it.name == name)).map(|it| match it.meant {
+            None => "empty, so unset it",
+            Some(_) => "libfabric reads the white space and quotes too",
+        });
         let is_understood = ["FI_PROVIDER", "FI_TCP_IFACE"].contains(&name.as_str());
         match fault {
             _ if !name.starts_with("FI_") || name.starts_with("FI_LOG_") => None,

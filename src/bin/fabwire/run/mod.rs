@@ -2,7 +2,7 @@
 
 mod variables;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
@@ -11,6 +11,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::Result;
 use clap::ValueHint;
+use fabwire::internal::misread_variables;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -23,10 +24,15 @@ pub struct Arguments {
 /// Becomes the command, which so keeps this process's id, signals and exit status.
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let program = &arguments.command[0];
-    let error = Command::new(program)
-        .args(&arguments.command[1..])
-        .envs(variables::for_this_host()?)
-        .exec();
+    let mut command = Command::new(program);
+    for misread in misread_variables() {
+        match misread.meant {
+            Some(value) => command.env(misread.name, value),
+            None => command.env_remove(misread.name),
+        };
+    }
+    command.envs(variables::for_this_host()?);
+    let error = command.args(&arguments.command[1..]).exec();
     let advice = advice(Path::new(program), &error);
     crate::complain(
         "error",
@@ -58,10 +64,22 @@ fn advice(program: &Path, error: &io::Error) -> &'static str {
 /// Prints the variables for a POSIX shell.
 pub fn print_exports() -> Result<ExitCode> {
     let mut script = Vec::new();
+    // No shell can set a name with other characters, and it would run them as code.
+    let is_name = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    for misread in misread_variables().iter().filter(|it| is_name(&it.name)) {
+        script.extend(match &misread.meant {
+            Some(value) => export(&misread.name, value.as_ref())?,
+            None => format!("unset {}\n", misread.name).into(),
+        });
+    }
     for (name, value) in variables::for_this_host()? {
-        let value = shlex::bytes::try_quote(value.as_bytes())?;
-        script.extend([b"export ", name.as_bytes(), b"=", &value, b"\n"].concat());
+        script.extend(export(name, &value)?);
     }
     crate::print(&script)?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn export(name: &str, value: &OsStr) -> Result<Vec<u8>> {
+    let value = shlex::bytes::try_quote(value.as_bytes())?;
+    Ok([b"export ", name.as_bytes(), b"=", &value, b"\n"].concat())
 }

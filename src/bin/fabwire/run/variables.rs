@@ -8,7 +8,7 @@ use std::{env, iter};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use fabwire::Config;
-use fabwire::internal::{variable, wanted_variables};
+use fabwire::internal::{misread_variables, variable, wanted_variables};
 use serde_json::Value;
 
 use crate::plugin::search::{self, INSTALLED_FILE, NETWORK_VARIABLE, OWN_NAME, PLUGIN_VARIABLE};
@@ -44,8 +44,13 @@ pub fn for_this_host() -> Result<Variables> {
         log::warn!("no provider's variables are set, because none was found here: {why:#}");
     });
     let wanted = wanted_variables(provider.ok().as_deref());
+    let misread = misread_variables();
     for (name, value) in (ALWAYS.into_iter()).chain(wanted.iter().map(|it| (it.name, it.value))) {
-        variables.push((name, variable(name).unwrap_or_else(|| value.into())));
+        let given = match misread.iter().find(|it| it.name == name) {
+            Some(misread) => misread.meant.clone().map(OsString::from),
+            None => variable(name),
+        };
+        variables.push((name, given.unwrap_or_else(|| value.into())));
     }
     Ok(variables)
 }
