@@ -57,6 +57,13 @@ mod command {
         assert_eq!(report["skipped"], 0, "{report:#}");
     }
 
+    #[test]
+    fn a_job_gets_the_providers_variables() {
+        let mut command = fabwire("run printenv FI_EFA_FORK_SAFE");
+        let printed = run(command.env_remove("FI_EFA_FORK_SAFE")).output();
+        assert_eq!(printed.trim(), "1");
+    }
+
     /// 64 KiB is more than efa-direct can send, which the bare baseline has to respect.
     #[test]
     fn bench_measures_eager_on_and_off() {

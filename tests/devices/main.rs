@@ -13,4 +13,5 @@ mod tree;
 
 mod groups;
 mod interfaces;
+mod launch;
 mod shortages;
