@@ -43,6 +43,7 @@
 //! is no longer than it. Any other goes by *rendezvous*: the receiver advertises its buffer and
 //! the sender writes into it. Warnings go to the [`log`] crate.
 
+mod api;
 pub mod bootstrap;
 mod config;
 mod engine;
@@ -54,16 +55,16 @@ mod protocol;
 mod stats;
 mod thread;
 
-pub use config::Config;
-pub use engine::{
+pub use api::{
     Buffer, Connecting, Engine, Frozen, Listener, Message, Receiver, RecvBuffer, Refused, Region,
     RegionSlice, Request, SendBuffer, Sender,
 };
+pub use config::Config;
 pub use error::{Error, ErrorKind, Result};
 pub use fabric::{Access, Device, MemoryKind, libfabric_version};
 pub use protocol::Handle;
 #[cfg(fuzzing)]
-pub use protocol::fuzzing::fuzz_packets;
+pub use protocol::fuzz_packets;
 pub use stats::{ChannelStats, EngineStats};
 
 #[cfg(doctest)]

@@ -1,4 +1,4 @@
-//! Any packets at all, on an open link with live channels.
+//! Any packets at all, from an open peer with live channels.
 
 #![no_main]
 

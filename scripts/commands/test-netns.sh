@@ -4,7 +4,7 @@ source "$(dirname "$0")/../lib/suites.sh"
 cd "$root"
 
 need_build_tools
-need_packages iproute2
+need_packages iproute2 nftables
 use_usual_libfabric
 # Built as the caller, so that root leaves no files in the build folder.
 step 1200 "building the examples" cargo build --locked --examples

@@ -1,8 +1,7 @@
-//! Who this process is, for its peers' error messages, and the randomness of its ids.
+//! Who this process is, for its peers' error messages.
 
 use std::fs;
 
-pub(super) use crate::fabric::random;
 use crate::protocol::Identity;
 
 pub(super) fn of_this_process() -> Identity {

@@ -1,5 +1,7 @@
 //! The lock around an engine's core, its clock, and the ways to wait on it.
 
+use std::mem;
+use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -7,18 +9,28 @@ use std::time::{Duration, Instant};
 use crossbeam::utils::CachePadded;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::core::{Core, MemoryId};
-use super::driver;
+use super::closing::closed_for;
 use crate::error::{Error, ErrorKind, Result};
-use crate::fabric::{Device, Endpoint};
+use crate::fabric::AnyFabric;
+use crate::protocol::close::Wait;
+use crate::protocol::{Notice, Request};
 
-pub(super) type Locked<'a> = MutexGuard<'a, Core<Endpoint>>;
+pub(super) type Core = super::core::Core<AnyFabric>;
 
-/// How often the timers run.
+/// How often the clock moves.
 const TICK: Duration = Duration::from_millis(50);
 
-/// The longest wait for a peer that shows life and still does not confirm.
-const LONGEST_CLOSE: Duration = Duration::from_secs(5);
+/// The longest wait for a peer that shows life and still does not answer.
+const BRIEF_WAIT: Duration = Duration::from_secs(5);
+
+/// The longest wait for a confirmation when there is no peer timeout.
+const PATIENT_WAIT: Duration = Duration::from_secs(30);
+
+/// What a wait still gets after another has used up its time.
+pub(super) const LEAST_WAIT: Duration = Duration::from_millis(250);
+
+/// The most rounds of polls and timers in one turn of the progress thread.
+const ROUNDS_PER_TURN: usize = 256;
 
 /// A waiting caller lets other threads run, and reads the clock, after this many polls.
 const POLLS_PER_YIELD: u32 = 32;
@@ -27,7 +39,7 @@ const POLLS_PER_YIELD: u32 = 32;
 const SPIN_TIME: Duration = Duration::from_millis(20);
 const NAP: Duration = Duration::from_micros(50);
 
-/// What the background thread found at an engine.
+/// What the progress thread found at an engine.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Activity {
     Idle,
@@ -40,72 +52,163 @@ pub(super) enum Activity {
 }
 
 pub(super) struct Shared {
-    core: Mutex<Core<Endpoint>>,
-    /// Whether the owner has polled since the background thread last looked.
+    core: Mutex<Core>,
+    /// Whether the owner has polled since the progress thread last looked.
     polled: CachePadded<AtomicBool>,
-    /// The background thread's request that the owner run the timers, so that the thread
-    /// stays off the lock and the owner off the clock.
-    tick_due: AtomicBool,
+    /// The progress thread's request that the owner run the timers, so that the thread stays off
+    /// the lock and the owner off the clock.
+    timers_due: AtomicBool,
+    /// [`Core::holds_back`] as of the last unlock.
+    holds_back: AtomicBool,
     last_tick: Mutex<Instant>,
+    /// When a brief wait, and a patient one, last ran out of time.
+    gave_up: Mutex<[Option<Instant>; 2]>,
+    patient_wait: Duration,
     /// When the engine opened, if it keeps a profile.
     profile_epoch: Option<Instant>,
-    forks: u64,
-    pub id: u64,
-    pub devices: Vec<Device>,
+}
+
+/// The lock. It must end in [`Shared::unlock`]: being dropped means that a panic is under way.
+struct Locked<'a>(MutexGuard<'a, Core>);
+
+impl<'a> Locked<'a> {
+    #[inline(always)]
+    fn into_guard(self) -> MutexGuard<'a, Core> {
+        let this = mem::ManuallyDrop::new(self);
+        // SAFETY: `this` is never used or dropped again, so the guard has one owner.
+        unsafe { std::ptr::read(&this.0) }
+    }
+}
+
+impl Deref for Locked<'_> {
+    type Target = Core;
+
+    #[inline(always)]
+    fn deref(&self) -> &Core {
+        &self.0
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Core {
+        &mut self.0
+    }
+}
+
+/// A change that stopped half way may have lost a message, so nothing may follow it.
+impl Drop for Locked<'_> {
+    #[cold]
+    fn drop(&mut self) {
+        let error = closed_for("a bug in fabwire stopped one of its calls; please report it");
+        self.common.warn(&error);
+        // If this panics too, the endpoints have closed before.
+        drop(catch_unwind(AssertUnwindSafe(|| {
+            self.close_endpoints(&error)
+        })));
+    }
 }
 
 impl Shared {
-    pub fn new(core: Core<Endpoint>, devices: Vec<Device>) -> Self {
+    pub fn new(core: Core) -> Self {
         Self {
-            id: core.protocol.local().engine,
-            profile_epoch: core.protocol.profile().map(|_| Instant::now()),
+            profile_epoch: core.common.profile.as_ref().map(|_| Instant::now()),
+            patient_wait: core.common.local.peer_timeout.unwrap_or(PATIENT_WAIT),
             core: Mutex::new(core),
             polled: CachePadded::default(),
-            tick_due: AtomicBool::new(false),
+            timers_due: AtomicBool::new(false),
+            holds_back: AtomicBool::new(false),
             last_tick: Mutex::new(Instant::now()),
-            forks: driver::forks(),
-            devices,
+            gave_up: Mutex::default(),
+        }
+    }
+
+    /// Runs `call` under the lock, and then logs what the core has noted.
+    #[inline(always)]
+    pub fn with<T>(&self, call: impl FnOnce(&mut Core) -> T) -> T {
+        let mut core = Locked(self.core.lock());
+        self.set_profile_time(&mut core);
+        let result = call(&mut core);
+        self.unlock(core);
+        result
+    }
+
+    #[inline(always)]
+    fn set_profile_time(&self, core: &mut Core) {
+        if let Some(epoch) = &self.profile_epoch {
+            core.common.profile_time = epoch.elapsed();
         }
     }
 
     #[inline(always)]
-    pub fn lock(&self) -> Locked<'_> {
-        self.with_time(self.core.lock())
-    }
-
-    #[inline(always)]
-    fn with_time<'a>(&self, mut core: Locked<'a>) -> Locked<'a> {
-        if let Some(epoch) = self.profile_epoch {
-            core.protocol.set_time(epoch.elapsed());
+    fn unlock(&self, core: Locked<'_>) {
+        let core = core.into_guard();
+        self.holds_back.store(core.holds_back(), Relaxed);
+        if !core.common.notices.is_empty() {
+            log_notices(core);
         }
-        core
     }
 
-    /// Whether this is a forked child's copy. The parent owns the endpoints, and a thread
-    /// that the child does not have may own the lock.
-    #[inline(always)]
-    pub fn is_inherited(&self) -> bool {
-        self.forks != driver::forks()
-    }
-
-    /// The lock, for destructors, which also run in a forked child.
-    #[inline(always)]
-    pub fn lock_unless_inherited(&self) -> Option<Locked<'_>> {
-        (!self.is_inherited()).then(|| self.lock())
-    }
-
-    #[inline(always)]
-    pub fn poll(&self, core: &mut Locked<'_>) {
+    /// Polls for the owner.
+    pub fn poll(&self, core: &mut Core) {
         self.polled.store(true, Relaxed);
         core.poll();
-        if self.tick_due.load(Relaxed) {
-            self.tick_if_due(core);
+        if self.timers_due.load(Relaxed) {
+            self.run_timers(core);
         }
     }
 
+    /// Drives the engine as a test of `request` should. NCCL's commonest call is one that finds
+    /// nothing, so that is all that happens inline.
+    #[inline(always)]
+    pub fn drive(&self, request: &Request) {
+        if !request.is_pending() {
+            if self.holds_back.load(Relaxed) {
+                self.transmit();
+            }
+            return;
+        }
+        self.polled.store(true, Relaxed);
+        let mut core = Locked(self.core.lock());
+        if core.has_chores() || self.timers_due.load(Relaxed) {
+            return self.drive_with_chores(core, request);
+        }
+        match core.read_queues(0) {
+            None => drop(core.into_guard()),
+            Some(found) => self.handle_found(core, found),
+        }
+    }
+
+    #[inline(never)]
+    fn transmit(&self) {
+        self.with(|core| core.transmit(false));
+    }
+
+    #[inline(never)]
+    fn drive_with_chores(&self, mut core: Locked<'_>, request: &Request) {
+        core.do_chores();
+        if self.timers_due.load(Relaxed) {
+            self.set_profile_time(&mut core);
+            self.poll(&mut core);
+        // Sending what had gathered may be all that the request needed.
+        } else if request.is_pending()
+            && let Some(found) = core.read_queues(0)
+        {
+            return self.handle_found(core, found);
+        }
+        self.unlock(core);
+    }
+
+    #[inline(never)]
+    fn handle_found(&self, mut core: Locked<'_>, found: (usize, usize)) {
+        self.set_profile_time(&mut core);
+        core.handle_found(found);
+        self.unlock(core);
+    }
+
+    /// Moves the clock on if that is due, and runs a few timers. Returns whether more are due.
     #[cold]
-    fn tick_if_due(&self, core: &mut Locked<'_>) {
-        self.tick_due.store(false, Relaxed);
+    fn run_timers(&self, core: &mut Core) -> bool {
         let (now, mut last) = (Instant::now(), self.last_tick.lock());
         let elapsed = now.saturating_duration_since(*last);
         if elapsed >= TICK {
@@ -113,35 +216,43 @@ impl Shared {
             drop(last);
             core.tick(elapsed);
         }
+        let are_more_due = core.run_timers();
+        self.timers_due.store(are_more_due, Relaxed);
+        are_more_due
     }
 
-    /// The background thread's turn. It never waits for the lock.
-    ///
-    /// A panic, perhaps a logger's, must not end the thread: all engines' timeouts rest on it.
+    /// The progress thread's turn. It never waits for the lock. It steps in when the owner does
+    /// not poll, or too seldom to keep up with the timers.
     pub fn attend(&self) -> Activity {
-        catch_unwind(AssertUnwindSafe(|| self.poll_for_owner())).unwrap_or(Activity::Idle)
+        if self.polled.swap(false, Relaxed) && !self.timers_due.load(Relaxed) {
+            let is_due = self.last_tick.lock().elapsed() >= TICK;
+            self.timers_due.fetch_or(is_due, Relaxed);
+            return Activity::Attended;
+        }
+        // A panic has closed this engine. The timeouts of all others rest on the thread.
+        catch_unwind(AssertUnwindSafe(|| self.stand_in())).unwrap_or(Activity::Idle)
     }
 
-    fn poll_for_owner(&self) -> Activity {
-        let core = match self.polled.swap(false, Relaxed) {
-            true => None,
-            false => self.core.try_lock(),
-        };
-        let Some(mut core) = core.map(|core| self.with_time(core)) else {
-            if self.last_tick.lock().elapsed() >= TICK {
-                self.tick_due.store(true, Relaxed);
+    fn stand_in(&self) -> Activity {
+        let mut activity = Activity::Idle;
+        for _ in 0..ROUNDS_PER_TURN {
+            let Some(mut core) = self.core.try_lock().map(Locked) else {
+                return activity.max(Activity::Attended);
+            };
+            self.set_profile_time(&mut core);
+            let traffic = core.traffic();
+            let has_more = core.poll() | self.run_timers(&mut core);
+            activity = activity.max(match core.traffic() != traffic {
+                true => Activity::Answering,
+                false if core.is_transmitting() => Activity::Transmitting,
+                false => Activity::Idle,
+            });
+            self.unlock(core);
+            if !has_more || self.polled.load(Relaxed) {
+                break;
             }
-            return Activity::Attended;
-        };
-        let effort = core.effort();
-        // A lone packet that needs no answer is most likely a heartbeat.
-        let answering = core.poll() > 1 || core.effort() != effort;
-        self.tick_if_due(&mut core);
-        match answering {
-            true => Activity::Answering,
-            false if core.is_transmitting() => Activity::Transmitting,
-            false => Activity::Idle,
         }
+        activity
     }
 
     /// Calls `test`, which polls, until it has an answer or `timeout` has passed.
@@ -159,13 +270,13 @@ impl Shared {
                     return Ok(answer);
                 }
             }
-            let (now, effort) = (Instant::now(), self.core.lock().effort());
-            let (start, news, seen) = times.get_or_insert((now, now, effort));
+            let (now, traffic) = (Instant::now(), self.core.lock().traffic());
+            let (start, news, seen) = times.get_or_insert((now, now, traffic));
             if now - *start >= timeout {
                 let message = format!("{what} is still pending after {timeout:?}");
                 return Err(Error::new(ErrorKind::TimedOut, message));
             }
-            if std::mem::replace(seen, effort) != effort {
+            if mem::replace(seen, traffic) != traffic {
                 *news = now;
             }
             match now - *news < SPIN_TIME {
@@ -175,55 +286,59 @@ impl Shared {
         }
     }
 
-    /// Polls while `pending` holds, for a bounded time. It runs the timers itself, because
-    /// at exit there may be no background thread.
-    pub fn linger(&self, pending: impl FnMut(&mut Locked<'_>) -> bool) {
-        self.linger_for(LONGEST_CLOSE, pending);
-    }
-
-    fn linger_for(&self, time: Duration, mut pending: impl FnMut(&mut Locked<'_>) -> bool) {
-        let test = || {
-            let mut core = self.lock();
-            if !pending(&mut core) {
-                return Ok(Some(()));
-            }
-            self.poll(&mut core);
-            self.tick_if_due(&mut core);
-            Ok(None)
-        };
-        if let Err(error) = self.wait(time, "a peer's confirmation", test) {
-            log::debug!("{error}");
-        }
-    }
-
-    /// Returns once the network cannot touch the memory.
-    pub fn deregister(&self, id: MemoryId) {
+    /// Polls while something that is closing is worth waiting for, and for a bounded time. It
+    /// runs the timers itself, because at exit there may be no progress thread.
+    ///
+    /// The bound holds for a series of closes too: soon after one wait has run out, the next of
+    /// its kind gets little time. That is `least` for a brief one.
+    pub fn linger(&self, least: Duration, mut wait: impl FnMut(&mut Core) -> Wait) {
         let start = Instant::now();
-        self.lock().retire(id);
-        self.linger(|core| core.abort_pending(id));
-        if self.lock().is_registered(id) {
-            let message = "the engine was closed: memory was deregistered while a peer that does \
-                           not answer could still reach it";
-            log::warn!("{message}");
-            let left = LONGEST_CLOSE.saturating_sub(start.elapsed());
-            self.close_within(left, &Error::new(ErrorKind::Closed, message));
-        }
+        let test = || {
+            let wait = self.with(|core| {
+                let wait = wait(core);
+                if wait != Wait::Over {
+                    self.poll(core);
+                    self.run_timers(core);
+                }
+                wait
+            });
+            let (kind, full, least) = match wait {
+                Wait::Over => return Ok(Some(())),
+                Wait::Brief => (0, BRIEF_WAIT, least),
+                Wait::Patient => (1, self.patient_wait, LEAST_WAIT),
+            };
+            let (now, gave_up) = (Instant::now(), &mut self.gave_up.lock()[kind]);
+            let follows_another =
+                gave_up.is_some_and(|at| start.saturating_duration_since(at) < full);
+            let is_late = now - start >= if follows_another { least } else { full };
+            Ok(is_late.then(|| *gave_up = Some(now)))
+        };
+        drop(self.wait(Duration::MAX, "a close", test));
     }
 
     /// Returns once the endpoints are closed. Later calls fail with `error`.
     pub fn close(&self, error: &Error) {
-        self.close_within(LONGEST_CLOSE, error);
-    }
-
-    fn close_within(&self, time: Duration, error: &Error) {
-        self.lock().begin_shutdown(error);
-        self.linger_for(time, |core| core.shutdown_pending());
-        self.lock().finish_shutdown();
-        driver::remove(self);
+        self.with(|core| core.begin_shutdown(error));
+        self.linger(Duration::ZERO, Core::shutdown_wait);
+        self.with(Core::finish_shutdown);
     }
 
     /// Whether the lock can be had. At exit it may be held by the very thread that exits.
     pub fn is_reachable(&self) -> bool {
         self.core.try_lock_for(Duration::from_secs(1)).is_some()
+    }
+}
+
+/// Unlocks first, because a logger may take long, call the engine, or panic.
+#[cold]
+fn log_notices(mut core: MutexGuard<'_, Core>) {
+    let notices = mem::take(&mut core.common.notices);
+    drop(core);
+    for notice in notices {
+        // The call that happened to find the notice must still return its own result.
+        drop(catch_unwind(|| match &notice {
+            Notice::Warning(error) => log::warn!("{error}"),
+            Notice::Detail(error) => log::debug!("{error}"),
+        }));
     }
 }

@@ -100,6 +100,7 @@ impl Bare {
             return self.post(
                 slot,
                 Operation::Send {
+                    payload: None,
                     to,
                     packet,
                     context,

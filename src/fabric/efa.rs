@@ -105,6 +105,7 @@ impl Tickets {
     }
 
     /// Puts the context back into a completion. Gives `false` for a repeated one.
+    #[inline]
     pub fn translate(&mut self, completion: &mut Completion) -> bool {
         let (context, peer_gone) = match completion {
             Completion::Done { context, .. } => (context, None),

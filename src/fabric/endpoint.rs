@@ -1,7 +1,7 @@
 //! The [`Fabric`] that is real: one libfabric endpoint, with a domain of its own.
 
 use std::ffi::{c_int, c_void};
-use std::mem::{self, MaybeUninit};
+use std::mem;
 use std::ptr::NonNull;
 use std::sync::{Arc, Once};
 use std::time::Instant;
@@ -39,7 +39,15 @@ pub(crate) struct Endpoint {
     writes_use_receives: bool,
     /// The process that opened it.
     owner: u32,
+    /// What the last read of the completion queue gave: entries, or else a failure.
+    batch: Batch,
+    failure: Option<Completion>,
 }
+
+struct Batch([sys::fi_cq_data_entry; BATCH]);
+
+// SAFETY: the pointers of an entry are only handed back, never dereferenced.
+unsafe impl Send for Batch {}
 
 impl Endpoint {
     pub fn open(device: &Device) -> Result<Self> {
@@ -64,6 +72,9 @@ impl Endpoint {
             writes_use_receives: (info.general().mode | info.receive().mode) & sys::FI_RX_CQ_DATA
                 != 0,
             owner: std::process::id(),
+            // SAFETY: an entry is made of integers and raw pointers.
+            batch: Batch(unsafe { mem::zeroed() }),
+            failure: None,
             objects: Some(objects),
         };
         if this.tickets.is_some() {
@@ -88,7 +99,7 @@ impl Endpoint {
     }
 
     #[inline(always)]
-    fn completion(&self, entry: &sys::fi_cq_data_entry) -> Option<Completion> {
+    fn decode(&self, entry: &sys::fi_cq_data_entry) -> Option<Completion> {
         // `sockets` leaves FI_REMOTE_CQ_DATA on the writer's own completion, and shm 2.0 gives
         // the target's no other flag. So a peer's write is known by what it lacks.
         const OURS: u64 = sys::FI_SEND | sys::FI_WRITE | sys::FI_READ;
@@ -150,6 +161,7 @@ impl Endpoint {
                 Operation::Send {
                     to,
                     packet,
+                    payload: None,
                     context,
                 } => {
                     let ((start, len, descriptor), context) =
@@ -157,6 +169,23 @@ impl Endpoint {
                     (
                         "fi_send",
                         sys::fi_send(endpoint, start, len, descriptor, to.0, context),
+                    )
+                }
+                Operation::Send {
+                    to,
+                    packet,
+                    payload: Some(payload),
+                    context,
+                } => {
+                    let parts = [packet, payload].map(Local::raw);
+                    let list =
+                        parts.map(|(iov_base, iov_len, _)| libc::iovec { iov_base, iov_len });
+                    let mut descriptors = parts.map(|(.., descriptor)| descriptor);
+                    let (list, descriptors) = (list.as_ptr().cast(), descriptors.as_mut_ptr());
+                    let context = context.as_ptr().cast();
+                    (
+                        "fi_sendv",
+                        sys::fi_sendv(endpoint, list, descriptors, 2, to.0, context),
                     )
                 }
                 Operation::Inject { to, packet } => {
@@ -203,13 +232,13 @@ impl Endpoint {
         }
     }
 
-    /// Turns the tickets in the completions from `first` on back into contexts.
-    #[inline(never)]
-    fn redeem(&mut self, completions: &mut Vec<Completion>, first: usize) {
-        if let Some(tickets) = &mut self.tickets {
-            let repeats = completions.extract_if(first.., |each| !tickets.translate(each));
-            repeats.for_each(drop);
-        }
+    /// Keeps the failure that a read of the queue has reported, and returns how many there are.
+    #[cold]
+    fn read_failure(&mut self, result: isize) -> usize {
+        let objects = self.objects.as_ref();
+        self.failure =
+            objects.and_then(|it| queue::read_failure(it, result, self.writes_use_receives));
+        usize::from(self.failure.is_some())
     }
 
     /// Gives our last operations on `efa` a moment to end, and tells whether `fi_close` would
@@ -365,32 +394,26 @@ impl Fabric for Endpoint {
     }
 
     #[inline(always)]
-    fn poll(&mut self, completions: &mut Vec<Completion>) {
+    fn read_queue(&mut self) -> usize {
         let Some(objects) = &self.objects else {
-            return;
+            return 0;
         };
-        let mut batch = [const { MaybeUninit::<sys::fi_cq_data_entry>::uninit() }; BATCH];
-        let first = completions.len();
         // SAFETY: the queue is open, and has entries of this format.
-        match unsafe { sys::fi_cq_read(objects.queue, batch.as_mut_ptr().cast(), BATCH) } {
-            AGAIN => return,
-            count @ 0.. => {
-                for entry in batch.iter().take(count as usize) {
-                    // SAFETY: the provider has filled the first `count` entries.
-                    completions.extend(self.completion(unsafe { entry.assume_init_ref() }));
-                }
-            }
-            result => {
-                completions.extend(queue::read_failure(
-                    objects,
-                    result,
-                    self.writes_use_receives,
-                ));
-            }
+        match unsafe { sys::fi_cq_read(objects.queue, self.batch.0.as_mut_ptr().cast(), BATCH) } {
+            AGAIN => 0,
+            count @ 0.. => count as usize,
+            result => self.read_failure(result),
         }
-        if self.is_guarded {
-            self.redeem(completions, first);
-        }
+    }
+
+    #[inline(always)]
+    fn completion(&mut self, index: usize) -> Option<Completion> {
+        let mut completion = match self.failure.is_some() {
+            true => self.failure.take()?,
+            false => self.decode(&self.batch.0[index % BATCH])?,
+        };
+        let is_news = (self.tickets.as_mut()).is_none_or(|it| it.translate(&mut completion));
+        is_news.then_some(completion)
     }
 
     fn poll_events(&mut self, completions: &mut Vec<Completion>) {

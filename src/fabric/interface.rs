@@ -45,19 +45,13 @@ pub enum Access {
 pub(crate) enum Rights {
     /// Our own sends and writes read it.
     Source,
+    /// As [`Rights::Source`], and an RDMA read may too. That is how the engine fetches a payload
+    /// from device memory.
+    ReadableSource,
     /// As [`Rights::Local`], and peers may write and read it too.
     Target,
     /// Our own operations read and write it, and no peer may: packet buffers.
     Local,
-}
-
-impl From<Access> for Rights {
-    fn from(access: Access) -> Self {
-        match access {
-            Access::Send => Self::Source,
-            Access::SendAndReceive => Self::Target,
-        }
-    }
 }
 
 /// What the engine must know about an endpoint. Provider names stay out of the engine.
@@ -77,6 +71,17 @@ pub(crate) struct Capabilities {
     pub write_parts: usize,
     /// How many receives may be posted at once.
     pub receive_depth: usize,
+    /// How many sends, writes and reads may be under way at once, to all peers together.
+    pub transmit_depth: usize,
+    /// Whether a post costs so much that messages should share one, and what finds no receive is
+    /// queued. False on a NIC.
+    pub gathers: bool,
+    /// Whether a send may have a payload in host memory as a second part.
+    pub sends_host_payloads: bool,
+    /// The same for device memory, while the first part is host memory.
+    pub sends_device_payloads: bool,
+    /// Whether [`Fabric::is_gone`] may be true of a peer that lives behind a firewall.
+    pub probe_can_lie: bool,
     /// Whether writes can carry 4 bytes of remote CQ data, reported with their true length.
     pub write_data: bool,
     /// Whether the target fetches the bytes of a write that is not injected. It may then do so
@@ -86,7 +91,6 @@ pub(crate) struct Capabilities {
     pub writes_share_a_queue: bool,
     /// Whether [`Fabric::deregister`] stops the peers' writes into a range, also those under
     /// way. It makes memory safe to free where a silent peer gives no proof of its death.
-    #[allow(dead_code, reason = "the engine does not use it yet")]
     pub deregistration_fences: bool,
     /// Whether [`MemoryKind::Cuda`] can be registered.
     pub cuda: bool,
@@ -151,10 +155,11 @@ pub(crate) enum Operation<'a> {
         buffer: Local,
         context: NonNull<Context>,
     },
-    /// Sends a packet.
+    /// Sends a packet, whose last bytes may lie apart.
     Send {
         to: PeerAddress,
         packet: Local,
+        payload: Option<Local>,
         context: NonNull<Context>,
     },
     /// Sends a packet, which is copied before the call returns.
@@ -299,7 +304,6 @@ pub(crate) trait Fabric: Send {
     ) -> Result<Registration>;
 
     /// A way to register without holding up the endpoint, where registering is slow.
-    #[allow(dead_code, reason = "the engine does not use it yet")]
     fn registrar(&self) -> Option<Arc<dyn Registrar>> {
         None
     }
@@ -316,8 +320,17 @@ pub(crate) trait Fabric: Send {
     /// until the operation's completion is polled or the endpoint is closed.
     unsafe fn post(&mut self, operation: Operation<'_>) -> Result<Posted>;
 
+    /// Drives the provider once, and returns how many entries it has read from the completion
+    /// queue. Each must be taken with [`Fabric::completion`], in order, before the next call.
+    fn read_queue(&mut self) -> usize;
+
+    /// `None` for an entry that means nothing to us.
+    fn completion(&mut self, index: usize) -> Option<Completion>;
+
     /// Drives the provider once and appends a batch of completions.
-    fn poll(&mut self, completions: &mut Vec<Completion>);
+    fn poll(&mut self, completions: &mut Vec<Completion>) {
+        completions.extend((0..self.read_queue()).filter_map(|index| self.completion(index)));
+    }
 
     /// Appends the failures that the provider reports apart from its completions, which belong
     /// to no operation. They wait without limit, so a call on each timer tick is enough.
@@ -325,7 +338,6 @@ pub(crate) trait Fabric: Send {
 
     /// A limit of this process that keeps peers from connecting to the endpoint, if one is
     /// reached just now. It costs a few system calls.
-    #[allow(dead_code, reason = "the engine does not use it yet")]
     fn diagnose(&self) -> Option<Error> {
         None
     }

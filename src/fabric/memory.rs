@@ -213,6 +213,7 @@ impl Regions {
             range_count: 1,
             access: match rights {
                 Rights::Source => SOURCE_ACCESS,
+                Rights::ReadableSource => SOURCE_ACCESS | sys::FI_REMOTE_READ,
                 Rights::Local => LOCAL_ACCESS,
                 Rights::Target => EVERY_ACCESS,
             },

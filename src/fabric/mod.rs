@@ -52,12 +52,10 @@ pub(crate) use discovery::device_variables;
 pub use discovery::{PassedOver, chooses_rdma, passed_over};
 pub(crate) use endpoint::Endpoint;
 pub use info::libfabric_version;
-#[cfg(test)]
-use interface::Descriptor;
 pub use interface::{Access, MemoryKind};
 pub(crate) use interface::{
-    Capabilities, Completion, Context, Fabric, Local, MAX_WRITE_PARTS, Operation, PeerAddress,
-    Posted, Registration, Remote, Rights, Signal, Suspect,
+    Capabilities, Completion, Context, Descriptor, Fabric, Local, MAX_WRITE_PARTS, Operation,
+    PeerAddress, Posted, Registrar, Registration, Remote, Rights, Signal, Suspect,
 };
 #[cfg(feature = "nccl")]
 pub(crate) use platform::{EFA_FORK_SAFE, TCP_SMALL_BUFFERS};
@@ -92,6 +90,11 @@ fn is_switched_on(name: &str) -> bool {
     let value = std::env::var(name).unwrap_or_default();
     ["1", "on", "yes", "true"].contains(&value.to_ascii_lowercase().as_str())
 }
+/// What the public API and the plugin run on. Their unit tests put the simulator in its place.
+#[cfg(not(test))]
+pub(crate) type AnyFabric = Endpoint;
+#[cfg(test)]
+pub(crate) type AnyFabric = simulated::Either;
 
 /// A number from the kernel, so that it differs in a forked child too.
 pub(crate) fn random() -> Result<u64> {

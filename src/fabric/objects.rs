@@ -188,7 +188,9 @@ impl Objects {
             max_send_size: size(newer::OPT_MAX_MSG_SIZE, longest),
             max_write_size: size(newer::OPT_MAX_RMA_SIZE, longest),
             write_parts: transmit.iov_limit.min(transmit.rma_iov_limit),
+            send_parts: transmit.iov_limit,
             receive_depth: self.info.receive().size,
+            transmit_depth: transmit.size,
             cq_data_size: self.info.domain().cq_data_size,
             cxi_write_data: self.info.has_memory_mode(sys::FI_MR_PROV_KEY)
                 && super::is_switched_on("FI_CXI_ENABLE_WRITEDATA"),

@@ -32,7 +32,9 @@ pub(super) struct Reported {
     pub max_send_size: usize,
     pub max_write_size: usize,
     pub write_parts: usize,
+    pub send_parts: usize,
     pub receive_depth: usize,
+    pub transmit_depth: usize,
     pub cq_data_size: usize,
     /// Whether cxi's conditions for remote CQ data hold: the user's opt-in, and its own keys.
     pub cxi_write_data: bool,
@@ -108,7 +110,8 @@ impl Provider {
         let packet_size = match self.family {
             // A longer send on shm waits for the receiver to fetch it.
             Family::Shm => reported.inject_size,
-            _ if is_native_tcp => 64 << 10,
+            // Room for a message of 64 KiB with its headers.
+            _ if is_native_tcp => (64 << 10) + 128,
             // rxm's bounce buffer. A longer send is cut up, or takes a rendezvous of rxm's own.
             _ => 16 << 10,
         };
@@ -128,6 +131,19 @@ impl Provider {
                 false => 1,
             },
             receive_depth: reported.receive_depth,
+            // Native tcp allocates entries as it needs them.
+            transmit_depth: if is_native_tcp {
+                usize::MAX
+            } else {
+                reported.transmit_depth
+            },
+            gathers: !self.is_rdma(),
+            // On shm the second part would be copied all the same.
+            sends_host_payloads: reported.send_parts > 1
+                && !matches!(self.family, Family::Shm | Family::Other),
+            // The others take the kind of all parts from the first, or copy with CUDA.
+            sends_device_payloads: reported.send_parts > 1 && self.name == EFA_DIRECT,
+            probe_can_lie: self.family == Family::Tcp,
             write_data: reported.cq_data_size >= 4 && self.has_sound_write_data(reported),
             target_fetches: matches!(self.family, Family::Shm | Family::Other),
             // 2.6 is the first that we have seen get past a dead peer's write.
@@ -169,7 +185,9 @@ mod tests {
         max_send_size: usize::MAX,
         max_write_size: usize::MAX,
         write_parts: 8,
+        send_parts: 4,
         receive_depth: 256,
+        transmit_depth: 256,
         cq_data_size: 8,
         cxi_write_data: false,
         emulates_writes: false,

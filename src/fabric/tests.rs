@@ -129,6 +129,7 @@ impl Pair {
         let (to, packet, context) = (self.to, self.near.local(0, len), self.near.context(0));
         let arrival = self.run(
             Operation::Send {
+                payload: None,
                 to,
                 packet,
                 context,

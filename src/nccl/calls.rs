@@ -16,8 +16,8 @@ use super::context::{Home, Listener, Scope};
 use super::failure::{Logged, guard, misuse};
 use super::nic::Nic;
 use super::process::{PROCESS, ignore_traffic_class};
-use super::{ledger, logger, requests};
-use crate::{MemoryKind, Region, Result};
+use super::{ledger, logger};
+use crate::{MemoryKind, Result};
 
 /// A size as some version of the ABI passes it.
 pub(super) trait Size: Copy {
@@ -75,24 +75,10 @@ unsafe fn make_from<T>(
     })
 }
 
-/// # Safety
-/// Unless `len` is 0, `handle` is null or a registration that lives for `'a`.
-#[inline(always)]
-unsafe fn span<'a>(data: Opaque, len: usize, tag: c_int, handle: Opaque) -> Span<'a> {
-    // SAFETY: the caller's promise.
-    let region = (len > 0).then(|| unsafe { handle.cast::<Region>().as_ref() });
-    Span {
-        data,
-        len,
-        tag,
-        region: region.flatten(),
-    }
-}
-
-/// Checks the arrays of a call, and returns their length and a reader of each buffer.
+/// Checks the arrays of a call, and returns their buffers.
 ///
 /// # Safety
-/// Each array is null or has `count` entries, which live for `'a` and are fit for [`span`].
+/// Each array is null or has `count` entries, which live for `'a`.
 #[inline(always)]
 unsafe fn spans<'a, S: Size + 'a>(
     count: c_int,
@@ -100,7 +86,7 @@ unsafe fn spans<'a, S: Size + 'a>(
     sizes: *mut S,
     tags: *const c_int,
     handles: Slot,
-) -> Result<(usize, impl Fn(usize) -> Span<'a>)> {
+) -> Result<impl ExactSizeIterator<Item = Span> + Clone + 'a> {
     let len = count as usize;
     if !(1..=MAX_GROUP).contains(&len) {
         return Err(misuse(format!(
@@ -116,9 +102,12 @@ unsafe fn spans<'a, S: Size + 'a>(
             slice::from_raw_parts(required(handles, "mhandles")?.as_ptr(), len),
         )
     };
-    // SAFETY: the caller's promise.
-    let read = |n: usize| unsafe { span(data[n], sizes[n].widen(), tags[n], handles[n]) };
-    Ok((len, read))
+    Ok((0..len).map(|index| Span {
+        data: data[index],
+        len: sizes[index].widen(),
+        tag: tags[index],
+        handle: handles[index],
+    }))
 }
 
 /// # Safety
@@ -359,11 +348,15 @@ pub(super) unsafe extern "C" fn isend<S: Size>(
     handle: Opaque,
     request: Slot,
 ) -> Code {
+    let len = len.widen();
+    let span = Span {
+        data,
+        len,
+        tag,
+        handle,
+    };
     // SAFETY: the contract.
-    unsafe {
-        let span = span(data, len.widen(), tag, handle);
-        make_from(comm, request, |comm: &Comm| comm.post(|_| comm.send(span)))
-    }
+    unsafe { make_from(comm, request, |comm: &Comm| comm.send(span)) }
 }
 
 /// NCCL may mark a receive's completion as optional. It tests the request all the same, so the
@@ -383,8 +376,7 @@ pub(super) unsafe extern "C" fn irecv<S: Size>(
     // SAFETY: the contract.
     unsafe {
         make_from(comm, request, |comm: &Comm| {
-            let (count, span) = spans(count, data, sizes, tags, handles)?;
-            comm.post(|room| comm.receive(count, span, room))
+            comm.receive(spans(count, data, sizes, tags, handles)?)
         })
     }
 }
@@ -403,8 +395,7 @@ pub(super) unsafe extern "C" fn iflush(
     // SAFETY: the contract.
     unsafe {
         make_from(comm, request, |comm: &Comm| {
-            let (count, span) = spans(count, data, sizes, no_tags.as_ptr(), handles)?;
-            comm.post(|_| comm.flush(count, span))
+            comm.flush(spans(count, data, sizes, no_tags.as_ptr(), handles)?)
         })
     }
 }
@@ -418,15 +409,10 @@ pub(super) unsafe extern "C" fn test(request: Opaque, done: *mut c_int, sizes: *
             unsafe { sizes.add(index).write(size) };
         }
     };
-    // SAFETY: by the contract the slot's comm is open, and this thread has both to itself.
+    // SAFETY: by the contract the request is one that an open comm has handed out.
     guard(|| unsafe {
         let done = output(done, "done", 0)?;
-        let mut slot = required(request.cast::<requests::Slot>(), "request")?;
-        let comm = slot.as_ref().comm.as_ref();
-        // A failed request keeps its slot, so that it can be tested again.
-        let tested = slot.as_mut().test(report);
-        if tested.map_err(|error| comm.reporter.report(error))? {
-            comm.requests.recycle(slot);
+        if Comm::test(required(request.cast(), "request")?.as_ref(), report)? {
             *done = 1;
         }
         Ok(())

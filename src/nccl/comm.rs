@@ -2,98 +2,83 @@
 
 use std::collections::HashMap;
 use std::ffi::c_int;
-use std::mem;
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use arrayvec::ArrayVec;
 use parking_lot::Mutex;
 
-use super::abi::{MAX_GROUP, Opaque, PTR_CUDA, PTR_HOST};
+use super::abi::{Opaque, PTR_CUDA, PTR_HOST};
 use super::context::Home;
 use super::failure::{Logged, Reporter, misuse};
 use super::nic::MAX_MESSAGE_LEN;
-use super::requests::{Group, Operation, Pool};
-use crate::{
-    Access, Error, ErrorKind, MemoryKind, Message, Receiver, Refused, Region, RegionSlice, Result,
-    Sender,
-};
+use crate::engine::raw;
+use crate::protocol::{Range, RegionId, Request};
+use crate::{Access, Error, ErrorKind, MemoryKind, Region, Result};
+
+/// The handle of an empty registration. It is not null, and names no region.
+const EMPTY_HANDLE: usize = 1;
 
 pub(super) enum Channel {
-    Send(Sender),
-    Receive(Receiver),
+    Send(raw::Sender),
+    Receive(raw::Receiver),
 }
 
-/// The fields are dropped in this order: requests are discarded, the memory is withdrawn from the
-/// network, the channel closes, and the engine goes last.
+/// The fields are dropped in this order: the memory is withdrawn from the network, the channel
+/// closes, and the engine goes last.
 pub(super) struct Comm {
-    pub requests: Pool,
-    /// Owns what NCCL's memory handles point to, by those pointers. Data calls do not look here.
-    regions: Mutex<HashMap<usize, Arc<Region>>>,
+    /// By NCCL's memory handles, which are the regions' ids. Data calls do not look here.
+    regions: Mutex<HashMap<usize, Region>>,
     channel: Channel,
-    pub reporter: Reporter,
+    /// The same as the home's, two pointers nearer.
+    engine: raw::Engine,
+    reporter: Reporter,
     pub home: Home,
 }
 
 /// One buffer of a data call, as NCCL describes it.
 #[derive(Clone, Copy)]
-pub(super) struct Span<'a> {
+pub(super) struct Span {
     pub data: Opaque,
     pub len: usize,
     pub tag: c_int,
-    /// `None` for a null handle, and for an empty span, whose handle means nothing.
-    pub region: Option<&'a Region>,
+    /// It means nothing for an empty span.
+    pub handle: Opaque,
 }
 
-impl Span<'_> {
-    #[inline(always)]
-    fn slice(self) -> Result<RegionSlice> {
-        if self.len == 0 {
-            return Ok(RegionSlice::EMPTY);
+impl Span {
+    #[inline]
+    fn range(self) -> Result<Range> {
+        if self.len > MAX_MESSAGE_LEN {
+            return Err(too_long(self.len));
         }
-        let region = self.region.filter(|_| self.len <= MAX_MESSAGE_LEN);
-        let range = region.and_then(|region| {
-            let start = self.data.addr().checked_sub(region.as_ptr().addr())?;
-            Some(start..start.checked_add(self.len)?)
-        });
-        match region.zip(range) {
-            Some((region, range)) => region.slice(range),
-            None => Err(self.refusal()),
-        }
+        Ok(Range {
+            region: RegionId::from_bits(self.handle.addr() as u64),
+            address: self.data.addr(),
+            len: self.len,
+        })
     }
+}
 
-    #[cold]
-    fn refusal(self) -> Error {
-        let Self { data, len, .. } = self;
-        if len > MAX_MESSAGE_LEN {
-            // A negative `int` of an old version is shown as it was passed.
-            let len = len as isize;
-            let why = format!("a size of {len} bytes: NCCL can be told of 0 to {MAX_MESSAGE_LEN}");
-            return Error::new(ErrorKind::TooLong, why);
-        }
-        misuse(format!(
-            "the {len} bytes at {data:p} are not in the registration that came with them"
-        ))
-    }
-
-    #[inline(always)]
-    fn message(self) -> Result<Message<RegionSlice>> {
-        Ok(Message::new(self.slice()?, self.tag as u32))
-    }
+#[cold]
+fn too_long(len: usize) -> Error {
+    // A negative `int` of an old version is shown as it was passed.
+    let len = len as isize;
+    let why = format!("a size of {len} bytes: NCCL can be told of 0 to {MAX_MESSAGE_LEN}");
+    Error::new(ErrorKind::TooLong, why)
 }
 
 impl Comm {
     pub fn new(channel: Channel, home: Home) -> Self {
         Self {
-            requests: Pool::default(),
             regions: Mutex::default(),
             channel,
+            engine: home.engine.raw.clone(),
             reporter: Reporter::default(),
             home,
         }
     }
 
-    /// Returns a pointer to a [`Region`].
+    /// Returns a memory handle.
     ///
     /// # Safety
     /// The range is memory of that kind until it is deregistered or the comm is closed.
@@ -115,10 +100,10 @@ impl Comm {
         };
         // SAFETY: the caller's promise; the region is dropped at either of those events.
         let region = unsafe { (self.home.engine).register_foreign(data.cast(), len, kind, access) };
-        let region = Arc::new(region?);
-        let pointer = Arc::as_ptr(&region).cast_mut();
-        self.regions.lock().insert(pointer.addr(), region);
-        Ok(pointer.cast())
+        let region = region?;
+        let handle = (region.id().to_bits() as usize).max(EMPTY_HANDLE);
+        self.regions.lock().insert(handle, region);
+        Ok(ptr::without_provenance_mut(handle))
     }
 
     /// Returns once the network cannot touch the range. An unknown or null handle is ignored.
@@ -128,75 +113,76 @@ impl Comm {
         drop(region);
     }
 
-    /// Returns a pointer to a slot, or null if nothing was posted.
+    /// Turns the outcome of a data call into NCCL's request pointer.
+    #[inline]
+    fn hand_out(&self, outcome: Result<NonNull<Request>>) -> Result<Opaque, Logged> {
+        match outcome {
+            Ok(request) => {
+                // SAFETY: the request has just been opened.
+                let owner = &unsafe { request.as_ref() }.owner;
+                owner.store(ptr::from_ref(self).cast_mut().cast(), Relaxed);
+                Ok(request.as_ptr().cast())
+            }
+            Err(error) => self.refuse(error),
+        }
+    }
+
+    /// A full channel is no error to NCCL: it gets no request, and tries again.
+    #[cold]
+    fn refuse(&self, error: Error) -> Result<Opaque, Logged> {
+        match error.kind() {
+            ErrorKind::Busy => Ok(ptr::null_mut()),
+            _ => Err(self.reporter.report(error)),
+        }
+    }
+
+    #[inline]
+    pub fn send(&self, span: Span) -> Result<Opaque, Logged> {
+        self.hand_out(match &self.channel {
+            Channel::Send(sender) => span.range().and_then(|it| sender.send(it, span.tag as u32)),
+            Channel::Receive(_) => Err(misuse("isend was called on a receiving comm")),
+        })
+    }
+
+    #[inline]
+    pub fn receive(&self, spans: impl ExactSizeIterator<Item = Span>) -> Result<Opaque, Logged> {
+        self.hand_out(match &self.channel {
+            Channel::Receive(receiver) => {
+                receiver.recv(spans.map(|it| Ok((it.range()?, it.tag as u32))))
+            }
+            Channel::Send(_) => Err(misuse("irecv was called on a sending comm")),
+        })
+    }
+
+    /// Gives null if no buffer needs a flush, which NCCL takes as flushed.
+    pub fn flush(&self, spans: impl Iterator<Item = Span> + Clone) -> Result<Opaque, Logged> {
+        let outcome = self.engine.flush(spans.map(Span::range)).transpose();
+        outcome.map_or(Ok(ptr::null_mut()), |outcome| self.hand_out(outcome))
+    }
+
+    /// Whether a request is done. If so, it gives each buffer's index and size to `report` and
+    /// is released. A failed one stays, so that it can be tested again.
     ///
     /// # Safety
-    /// No other thread is in a data call of this comm.
-    #[inline(always)]
-    pub unsafe fn post(
-        &self,
-        post: impl FnOnce(&mut Group) -> Result<Option<Operation>>,
-    ) -> Result<Opaque, Logged> {
-        // SAFETY: the caller's promise.
-        match unsafe { self.requests.post(self, post) } {
-            Ok(slot) => Ok(slot.map_or(ptr::null_mut(), NonNull::as_ptr).cast()),
-            Err(error) => Err(self.reporter.report(error)),
+    /// A comm that is still open has handed the request out.
+    #[inline]
+    pub unsafe fn test(request: &Request, report: impl Fn(usize, c_int)) -> Result<bool, Logged> {
+        // SAFETY: the caller's promise, and `hand_out` has stored the comm.
+        let comm = unsafe { &*request.owner.load(Relaxed).cast::<Self>() };
+        if !comm
+            .engine
+            .test(request)
+            .map_err(|error| comm.reporter.report(error))?
+        {
+            return Ok(false);
+        } else if !request.is_held() {
+            return Err(comm
+                .reporter
+                .report(misuse("a done request was tested again")));
         }
+        // Longer buffers than an `int` can describe are never posted.
+        (request.sizes().enumerate()).for_each(|(index, len)| report(index, len as c_int));
+        request.release();
+        Ok(true)
     }
-
-    #[inline(always)]
-    pub fn send(&self, span: Span) -> Result<Option<Operation>> {
-        let Channel::Send(sender) = &self.channel else {
-            return Err(misuse("isend was called on a receiving comm"));
-        };
-        let posted = unless_busy(sender.send(span.slice()?, span.len, span.tag as u32), drop)?;
-        Ok(posted.map(|request| Operation::Send(request, span.len)))
-    }
-
-    /// `span` gives each of `count` buffers. `room` is the list to use for a group.
-    #[inline(always)]
-    pub fn receive<'a>(
-        &self,
-        count: usize,
-        span: impl Fn(usize) -> Span<'a>,
-        room: &mut Group,
-    ) -> Result<Option<Operation>> {
-        let Channel::Receive(receiver) = &self.channel else {
-            return Err(misuse("irecv was called on a sending comm"));
-        };
-        if count == 1 {
-            let Message { buffer, tag, .. } = span(0).message()?;
-            return Ok(unless_busy(receiver.recv(buffer, tag), drop)?.map(Operation::Receive));
-        }
-        room.clear();
-        room.reserve(MAX_GROUP);
-        for index in 0..count {
-            room.push(span(index).message()?);
-        }
-        let posted = unless_busy(receiver.recv_group(mem::take(room)), |group| *room = group)?;
-        Ok(posted.map(Operation::ReceiveGroup))
-    }
-
-    /// Gives nothing if no buffer needs a flush, which NCCL takes as flushed.
-    pub fn flush<'a>(
-        &self,
-        count: usize,
-        span: impl Fn(usize) -> Span<'a>,
-    ) -> Result<Option<Operation>> {
-        let filled = (0..count).map(span).filter(|span| span.len > 0);
-        let slices: ArrayVec<_, MAX_GROUP> = filled.map(Span::slice).collect::<Result<_>>()?;
-        Ok(self.home.engine.flush(&slices)?.map(Operation::Flush))
-    }
-}
-
-/// A full channel is no error to NCCL: it gets no request, and tries again.
-#[inline(always)]
-fn unless_busy<R, B>(posted: Result<R, Refused<B>>, keep: impl FnOnce(B)) -> Result<Option<R>> {
-    posted.map(Some).or_else(|Refused { error, buffer }| {
-        keep(buffer);
-        match error.kind() {
-            ErrorKind::Busy => Ok(None),
-            _ => Err(error),
-        }
-    })
 }

@@ -14,7 +14,7 @@ use super::comm::{Channel, Comm};
 use super::failure::{Logged, Reporter};
 use super::ledger::CountedEngine;
 use super::nic::Nic;
-use crate::engine::Caller;
+use crate::engine::raw::Caller;
 use crate::fabric::TrafficClass;
 use crate::{Config, Connecting, Engine, Handle, Result};
 
@@ -97,7 +97,7 @@ impl Context {
         let thread = self.thread();
         let name = |thread: &Option<Weak<()>>| thread.as_ref().map(Weak::as_ptr);
         let mut engines = self.engines.lock();
-        engines.retain(|opened| opened.engine.upgrade().is_some_and(|it| !it.is_closed()));
+        engines.retain(|opened| opened.engine.upgrade().is_some_and(|it| it.raw.is_open()));
         let found = (engines.iter())
             .filter(|opened| ptr::eq(opened.nic, nic) && name(&opened.thread) == name(&thread))
             .find_map(|opened| opened.engine.upgrade());
@@ -126,6 +126,18 @@ impl Context {
             .extract_if(|_, connect| connect.thread.as_ref().is_some_and(has_ended))
             .collect();
         drop(abandoned);
+    }
+
+    /// Uses `engine` for `nic`, instead of opening one.
+    #[cfg(test)]
+    pub fn adopt(&self, nic: &'static Nic, engine: Engine) {
+        let engine = Arc::new(CountedEngine::new(engine));
+        self.engines.lock().push(Opened {
+            nic,
+            thread: None,
+            engine: Arc::downgrade(&engine),
+            _kept: Some(engine),
+        });
     }
 
     fn home(self: &Arc<Self>, engine: Arc<CountedEngine>, nic: &'static Nic) -> Home {
@@ -175,7 +187,7 @@ impl Context {
         match connect.connecting.test() {
             Ok(Some(sender)) => {
                 let home = self.home(connect.engine, nic);
-                Ok(self.keep(Comm::new(Channel::Send(sender), home)))
+                Ok(self.keep(Comm::new(Channel::Send(sender.0), home)))
             }
             Ok(None) => {
                 self.connects.lock().insert(address, connect);
@@ -217,7 +229,7 @@ impl Listener {
     pub fn accept(&self) -> Result<Opaque, Logged> {
         let accepted = (self.listener.accept()).map_err(|error| self.reporter.report(error))?;
         Ok(accepted.map_or(ptr::null_mut(), |receiver| {
-            let comm = Comm::new(Channel::Receive(receiver), self.home.clone());
+            let comm = Comm::new(Channel::Receive(receiver.0), self.home.clone());
             self.home.context.keep(comm)
         }))
     }

@@ -39,7 +39,7 @@ struct Totals {
 impl Totals {
     fn add(&mut self, engine: &Engine) {
         self.counters += engine.stats();
-        if let Some(profile) = engine.profile() {
+        if let Some(profile) = engine.raw.profile() {
             for (total, class) in self.profile.classes.iter_mut().zip(profile.classes) {
                 *total += class;
             }
@@ -131,7 +131,7 @@ extern "C" fn write_at_exit() {
         // The waits are bounded, since a signal handler may call exit on a lock's holder.
         if let Some(mut ledger) = LEDGER.get().try_lock_for(Duration::from_secs(2))
             && let Some(ledger) = &mut *ledger
-            && ledger.open.iter().all(|engine| engine.is_reachable())
+            && ledger.open.iter().all(|engine| engine.raw.is_reachable())
         {
             ledger.write();
         }

@@ -22,10 +22,11 @@ mod logger;
 mod nic;
 mod per_process;
 mod process;
-mod requests;
 #[cfg_attr(
     not(feature = "cli"),
     allow(dead_code, reason = "partly for the command")
 )]
 pub mod stats_file;
 pub mod tables;
+#[cfg(test)]
+mod tests;

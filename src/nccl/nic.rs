@@ -56,6 +56,19 @@ impl Nic {
         })
     }
 
+    /// One that takes GPU memory, for an engine that a test has opened.
+    #[cfg(test)]
+    pub fn simulated() -> Self {
+        Self {
+            name: c"simulated".into(),
+            members: Vec::new(),
+            rails: Vec::new(),
+            ptr_support: PTR_HOST | super::abi::PTR_CUDA,
+            pci_path: None,
+            speed_mbps: 0,
+        }
+    }
+
     /// What a communicator's engine is opened on.
     pub fn rails_in(&self, class: Option<TrafficClass>) -> Result<Vec<Device>> {
         let adjust = |rail: &Device| class.map_or(Ok(rail.clone()), |class| rail.in_class(class));

@@ -93,6 +93,18 @@ impl Process {
         Ok(name)
     }
 
+    /// Makes a context, and a device on which it has `engine`.
+    #[cfg(test)]
+    pub fn init_simulated(&mut self, engine: crate::Engine) -> (Opaque, c_int) {
+        let nic = Box::leak(Box::new(Nic::simulated()));
+        self.nics.push(nic);
+        let context = Arc::new(Context::new(Config::default(), Scope::Context, None));
+        context.adopt(nic, engine);
+        let name = Arc::as_ptr(&context).cast_mut().cast();
+        self.contexts.push(context);
+        (name, self.nics.len() as c_int - 1)
+    }
+
     fn discover(&mut self, config: &Config) -> Result<()> {
         let values = config.values()?;
         (self.rail_count, self.rules) = (values.rails, Rules::new(values));

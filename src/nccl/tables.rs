@@ -82,7 +82,7 @@ macro_rules! versions {
     ($before:ident; $name:ident { $($slot:ident: $value:expr,)* } $($later:tt)*) => {
         #[unsafe(no_mangle)]
         #[allow(non_upper_case_globals, reason = "NCCL looks for this name")]
-        static $name: Table = Table { $($slot: $value,)* ..$before };
+        pub(super) static $name: Table = Table { $($slot: $value,)* ..$before };
         versions!($name; $($later)*);
     };
 }
@@ -123,6 +123,9 @@ versions! {
         make_v_device: Some(calls::make_v_device::<8>),
     }
 }
+
+#[cfg(test)]
+pub(super) use ncclNetPlugin_v12 as NEWEST;
 
 /// The table of `version` that is linked into this program.
 #[cfg(feature = "cli")]

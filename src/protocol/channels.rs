@@ -1,281 +1,292 @@
-//! Routes requests and events to their channels, and frees channels that have ended.
+//! The channels between us and one peer. Routes frames and completions to them, and frees those
+//! that have ended.
 
-use std::collections::HashSet;
+use super::common::Common;
+use super::frame::{Frame, Reason, Violation, kind};
+use super::ids::{PeerId, ReceiverId, ReceiverKey, SenderId, SenderKey};
+use super::outbox::Outbox;
+use super::recv_channel::{Delivery, RecvChannel};
+use super::regions::RegionIndex;
+use super::requests::RequestIndex;
+use super::send_channel::{PostedWrite, SendChannel};
+use super::table::{Id, Table};
+use crate::error::Error;
 
-use super::Protocol;
-use super::frame::{ToReceiver, ToSender, Violation};
-use super::ledger::{Context, Host, Owner, RequestId, SlotId, Span, Status, WriteEnd, WriteOrder};
-use super::link::LinkId;
-use super::receiver::{Receiver, ReceiverId};
-use super::sender::{Sender, SenderId};
-use super::wire::WriteData;
-use crate::error::{Error, ErrorKind, Result};
+/// How many channels of each kind give back memory in one call of [`Channels::shrink`].
+const SHRUNK_AT_ONCE: u32 = 8;
 
-/// A request that has just been made.
-pub(crate) struct Started {
-    pub request: RequestId,
-    /// Whether its output should go now. Otherwise the caller is about to poll, and what it
-    /// posts until then can share a packet.
-    pub urgent: bool,
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Goodbye {
+    #[default]
+    NotPlanned,
+    WhenSettled,
+    Said,
 }
 
-fn closed_here() -> Error {
-    Error::new(ErrorKind::Closed, "the channel was closed on this side")
+#[derive(Default)]
+pub(crate) struct Channels {
+    pub senders: Table<SendChannel, SenderKey>,
+    pub receivers: Table<RecvChannel, ReceiverKey>,
+    /// How many have a closing handshake, a write or an advertised buffer outstanding.
+    unsettled: usize,
+    goodbye: Goodbye,
+    next_to_shrink: u32,
+    /// Whether the log has said that sends to the peer may be lost.
+    pub(super) was_warned_of: bool,
 }
 
-impl Protocol {
-    /// Runs `act` on a live sender, then lists its link and frees it if it has ended.
-    #[inline(always)]
-    pub(super) fn with_sender<H: Host, T>(
+impl Channels {
+    pub fn len(&self) -> usize {
+        self.senders.len() + self.receivers.len()
+    }
+
+    pub fn are_settled(&self) -> bool {
+        self.unsettled == 0
+    }
+
+    pub(super) fn add_sender(&mut self, peer: PeerId, limit: usize) -> SenderId {
+        self.unsettled += 1;
+        let make = |entry| SendChannel::new(SenderId { peer, entry }, limit);
+        let entry = self.senders.insert_with(make);
+        SenderId { peer, entry }
+    }
+
+    pub(super) fn add_receiver(
         &mut self,
-        host: &mut H,
-        id: SenderId,
-        act: impl FnOnce(&mut Sender, &mut Context<'_, H>) -> T,
+        (peer, sender): (PeerId, u64),
+        limit: usize,
+        common: &Common,
+    ) -> ReceiverId {
+        self.unsettled += 1;
+        let make = |entry| RecvChannel::new(ReceiverId { peer, entry }, sender, limit, common);
+        let entry = self.receivers.insert_with(make);
+        ReceiverId { peer, entry }
+    }
+
+    /// Runs `change` on a sender, which may settle by it, and be freed.
+    #[inline]
+    pub(super) fn change_sender<T>(
+        &mut self,
+        entry: Id<SenderKey>,
+        outbox: &mut Outbox,
+        common: &mut Common,
+        change: impl FnOnce(&mut SendChannel, &mut Outbox, &mut Common) -> T,
     ) -> T {
-        let sender = &mut self.senders[id];
-        let (link, ledger) = (&mut self.links[sender.link], &mut self.ledger);
-        let result = act(sender, &mut Context { link, ledger, host });
-        link.enlist(&mut self.ready);
-        if sender.released && sender.is_settled() {
-            self.free_sender(id);
+        let sender = &mut self.senders[entry];
+        let result = change(sender, outbox, common);
+        if !sender.is_open() {
+            self.review_sender(entry, outbox, common);
         }
         result
     }
 
     #[cold]
-    fn free_sender(&mut self, id: SenderId) {
-        let sender = &self.senders[id];
-        self.links[sender.link].channels -= 1;
-        self.stats.sent += sender.stats;
-        self.senders.discard(id);
+    fn review_sender(&mut self, entry: Id<SenderKey>, outbox: &mut Outbox, common: &mut Common) {
+        let sender = &mut self.senders[entry];
+        if sender.is_settled() {
+            self.unsettled -= usize::from(!std::mem::replace(&mut sender.life.has_settled, true));
+            if sender.life.is_forgotten {
+                common.stats.sent += sender.stats();
+                self.senders.remove(entry);
+            }
+            self.say_goodbye_if_due(outbox);
+        }
     }
 
-    /// Like [`Protocol::with_sender`].
-    #[inline(always)]
-    pub(super) fn with_receiver<H: Host, T>(
+    /// Like [`Channels::change_sender`].
+    #[inline]
+    pub(super) fn change_receiver<T>(
         &mut self,
-        host: &mut H,
-        id: ReceiverId,
-        act: impl FnOnce(&mut Receiver, &mut Context<'_, H>) -> T,
+        entry: Id<ReceiverKey>,
+        outbox: &mut Outbox,
+        common: &mut Common,
+        change: impl FnOnce(&mut RecvChannel, &mut Outbox, &mut Common) -> T,
     ) -> T {
-        let receiver = &mut self.receivers[id];
-        let (link, ledger) = (&mut self.links[receiver.link], &mut self.ledger);
-        let result = act(receiver, &mut Context { link, ledger, host });
-        link.enlist(&mut self.ready);
-        if receiver.released && receiver.is_settled() {
-            self.free_receiver(id);
+        let receiver = &mut self.receivers[entry];
+        let result = change(receiver, outbox, common);
+        if !receiver.is_open() {
+            self.review_receiver(entry, outbox, common);
         }
         result
     }
 
     #[cold]
-    fn free_receiver(&mut self, id: ReceiverId) {
-        let receiver = &self.receivers[id];
-        self.links[receiver.link].channels -= 1;
-        self.stats.received += receiver.stats;
-        self.receivers.discard(id);
-    }
-
-    /// A sender that the caller has not closed, or that has a write order out.
-    pub fn sender(&mut self, id: SenderId) -> &mut Sender {
-        &mut self.senders[id]
-    }
-
-    /// A receiver that the caller has not closed.
-    pub fn receiver(&self, id: ReceiverId) -> &Receiver {
-        &self.receivers[id]
-    }
-
-    #[inline(always)]
-    pub fn send(
+    fn review_receiver(
         &mut self,
-        host: &mut impl Host,
-        id: SenderId,
-        source: Span,
-        tag: u32,
-    ) -> Result<Started> {
-        let attentive = self.attentive;
-        self.with_sender(host, id, |sender, cx| {
-            let alone = sender.held_requests == 0;
-            let burst_expected = std::mem::replace(&mut sender.in_burst, !alone);
-            let urgent = alone && !(attentive && burst_expected);
-            let request = sender.send(cx, source, tag)?;
-            Ok(Started { request, urgent })
-        })
-    }
-
-    /// Posts from 1 to `MAX_GROUP` buffers, each with its tag.
-    #[inline(always)]
-    pub fn recv(
-        &mut self,
-        host: &mut impl Host,
-        id: ReceiverId,
-        buffers: &[(Span, u32)],
-    ) -> Result<Started> {
-        let attentive = self.attentive;
-        self.with_receiver(host, id, |receiver, cx| {
-            // An advertisement that waits goes behind the data that provokes its message.
-            // A caller that finds its messages waiting never polls, yet owes their credits.
-            let alone = receiver.held_requests == 0;
-            let urgent = (alone && !attentive) || receiver.has_early_messages();
-            let request = receiver.recv(cx, buffers)?;
-            Ok(Started { request, urgent })
-        })
-    }
-
-    /// Opens a request that the engine carries out itself, and ends with `handle_local_end`.
-    pub fn start_local(&mut self) -> RequestId {
-        self.ledger.open(Owner::Engine, None, 1)
-    }
-
-    pub fn handle_local_end(&mut self, request: RequestId, failure: Option<&Error>) {
-        if let Some(error) = failure {
-            self.ledger.fail(request, error);
+        entry: Id<ReceiverKey>,
+        outbox: &mut Outbox,
+        common: &mut Common,
+    ) {
+        let receiver = &mut self.receivers[entry];
+        if receiver.is_settled() {
+            self.unsettled -= usize::from(!std::mem::replace(&mut receiver.life.has_settled, true));
+            // A copy into device memory may still be under way.
+            if receiver.life.is_forgotten && receiver.requests.are_finished() {
+                common.stats.received += receiver.stats();
+                self.receivers.remove(entry);
+            }
+            self.say_goodbye_if_due(outbox);
         }
-        self.ledger.finish(request);
     }
 
-    #[inline(always)]
-    pub fn status(&self, request: RequestId) -> Status<'_> {
-        self.ledger.requests[request].status()
+    /// The bytes of a [`Payload`](super::Payload) are copied or sent, or never will be.
+    #[inline]
+    pub fn finish_payload(
+        &mut self,
+        (entry, request): (Id<SenderKey>, RequestIndex),
+        outbox: &mut Outbox,
+        common: &mut Common,
+    ) {
+        self.change_sender(entry, outbox, common, |sender, outbox, common| {
+            sender.finish(request, outbox, common);
+        });
     }
 
-    /// Lets go of a request. One that has not finished goes on, and holds its memory.
-    #[inline(always)]
-    pub fn release(&mut self, request: RequestId) {
-        let held = match self.ledger.release(request) {
-            Owner::Sender(id) => self.senders.get_mut(id).map(|s| &mut s.held_requests),
-            Owner::Receiver(id) => self.receivers.get_mut(id).map(|r| &mut r.held_requests),
-            Owner::Engine => None,
+    /// A write has ended. If it failed, fail the peer first.
+    #[inline]
+    pub fn handle_write_end(
+        &mut self,
+        (entry, write): (Id<SenderKey>, &PostedWrite),
+        outbox: &mut Outbox,
+        common: &mut Common,
+    ) {
+        self.change_sender(entry, outbox, common, |sender, outbox, common| {
+            sender.handle_write_end(write, outbox, common);
+        });
+    }
+
+    /// A copy of a [`Delivery`] into device memory has ended. A failure ends the channel.
+    pub fn finish_delivery(
+        &mut self,
+        (entry, delivery): (Id<ReceiverKey>, Delivery),
+        failure: Option<&Error>,
+        outbox: &mut Outbox,
+        common: &mut Common,
+    ) {
+        self.change_receiver(entry, outbox, common, |receiver, outbox, common| {
+            if let Some(error) = failure {
+                receiver.requests.get(delivery.request).fail(error);
+                receiver.revoke(Reason::plain(Reason::CLOSED), error, outbox, common);
+            }
+            receiver.finish(delivery.request, delivery.target.region, common);
+        });
+    }
+
+    /// Takes a channel's frame, other than `Eager`. Returns a message that the frame made whole.
+    #[inline]
+    pub(super) fn handle_frame(
+        &mut self,
+        frame: Frame<'_>,
+        outbox: &mut Outbox,
+        common: &mut Common,
+    ) -> Result<Option<(Id<ReceiverKey>, Delivery, Vec<u8>)>, Violation> {
+        let (sender, receiver) = (Id::from_bits(frame.to), Id::from_bits(frame.to));
+        if frame.kind >= kind::ADVERT && self.senders.get(sender).is_some() {
+            self.change_sender(sender, outbox, common, |sender, outbox, common| {
+                sender.handle_frame(frame, outbox, common)
+            })?;
+        } else if frame.kind < kind::ADVERT && self.receivers.get(receiver).is_some() {
+            let whole =
+                self.change_receiver(receiver, outbox, common, |receiver, outbox, common| {
+                    receiver.handle_frame(frame, outbox, common)
+                })?;
+            return Ok(whole.map(|(delivery, payload)| (receiver, delivery, payload)));
+        } else {
+            common.count_dropped();
+        }
+        Ok(None)
+    }
+
+    /// Whether any channel has yet to fail.
+    pub(super) fn any_is_active(&self) -> bool {
+        self.senders.values().any(|sender| !sender.has_failed())
+            || self
+                .receivers
+                .values()
+                .any(|receiver| !receiver.has_failed())
+    }
+
+    /// Fails every request, and starts every closing handshake. A goodbye follows those.
+    pub(super) fn close_all(&mut self, error: &Error, outbox: &mut Outbox, common: &mut Common) {
+        for entry in self.senders.ids() {
+            self.change_sender(entry, outbox, common, |sender, outbox, common| {
+                sender.requests.fail_all(error);
+                sender.close(error, outbox, common);
+            });
+        }
+        for entry in self.receivers.ids() {
+            self.change_receiver(entry, outbox, common, |receiver, outbox, common| {
+                receiver.requests.fail_all(error);
+                receiver.revoke(Reason::plain(Reason::CLOSED), error, outbox, common);
+            });
+        }
+        self.goodbye = Goodbye::WhenSettled;
+        self.say_goodbye_if_due(outbox);
+    }
+
+    fn say_goodbye_if_due(&mut self, outbox: &mut Outbox) {
+        if self.goodbye == Goodbye::WhenSettled && self.are_settled() {
+            self.say_goodbye(outbox);
+        }
+    }
+
+    /// Queues our goodbye, unless it was queued before.
+    pub(super) fn say_goodbye(&mut self, outbox: &mut Outbox) {
+        if std::mem::replace(&mut self.goodbye, Goodbye::Said) != Goodbye::Said {
+            outbox.push(kind::GOODBYE, 0, &());
+        }
+    }
+
+    /// No more frames will come. Advertised buffers stay held until [`Channels::fence`].
+    pub(super) fn end_all(&mut self, error: &Error, outbox: &mut Outbox, common: &mut Common) {
+        for entry in self.senders.ids() {
+            self.change_sender(entry, outbox, common, |sender, outbox, common| {
+                sender.end(error, outbox, common);
+            });
+        }
+        for entry in self.receivers.ids() {
+            self.change_receiver(entry, outbox, common, |receiver, _, common| {
+                receiver.end(error, common);
+            });
+        }
+    }
+
+    /// Whether the peer may still write into a buffer of an ended channel.
+    pub(super) fn are_exposed(&self) -> bool {
+        self.receivers
+            .values()
+            .any(|receiver| !receiver.is_settled())
+    }
+
+    /// Lets go of the buffers that the peer cannot reach any more: those of `entries` in `region`,
+    /// or all of theirs.
+    pub(super) fn fence(
+        &mut self,
+        (entries, region): (&[Id<ReceiverKey>], Option<RegionIndex>),
+        outbox: &mut Outbox,
+        common: &mut Common,
+    ) {
+        for &entry in entries {
+            if self.receivers.get(entry).is_some() {
+                self.change_receiver(entry, outbox, common, |it, _, common| {
+                    it.fence(region, common)
+                });
+            }
+        }
+    }
+
+    /// Gives back the memory of a burst, for a few channels at a time.
+    pub(super) fn shrink(&mut self) {
+        let span = self.senders.span().max(self.receivers.span());
+        let first = if self.next_to_shrink < span {
+            self.next_to_shrink
+        } else {
+            0
         };
-        if let Some(held) = held {
-            *held -= 1;
+        self.next_to_shrink = first + SHRUNK_AT_ONCE;
+        for index in first..self.next_to_shrink {
+            self.senders.at(index).map(SendChannel::shrink);
+            self.receivers.at(index).map(RecvChannel::shrink);
         }
-    }
-
-    pub fn close_sender(&mut self, host: &mut impl Host, id: SenderId) {
-        self.with_sender(host, id, |sender, cx| {
-            sender.released = true;
-            sender.close(cx, &closed_here());
-        });
-    }
-
-    /// The link of a closed sender whose completed sends are not yet known to have arrived.
-    pub fn unconfirmed(&self, id: SenderId) -> Option<LinkId> {
-        let sender = self.senders.get(id)?;
-        sender.awaits_confirmation().then_some(sender.link)
-    }
-
-    pub fn close_receiver(&mut self, host: &mut impl Host, id: ReceiverId) {
-        self.with_receiver(host, id, |receiver, cx| {
-            receiver.released = true;
-            receiver.close(cx, &closed_here());
-        });
-    }
-
-    /// Closes the channels with a request on `memory`. The engine knows which are `writing`
-    /// from it. Returns their links.
-    pub fn abort_users(
-        &mut self,
-        host: &mut impl Host,
-        memory: u64,
-        writing: &[SenderId],
-    ) -> Vec<LinkId> {
-        let message = "memory was deregistered while a request of the channel used it";
-        let error = Error::new(ErrorKind::Closed, message);
-        let mut links = Vec::new();
-        let waiting = self.senders.select(|sender| sender.waits_with(memory));
-        for &id in waiting.iter().chain(writing) {
-            if let Some(sender) = self.senders.get(id) {
-                links.push(sender.link);
-                self.with_sender(host, id, |sender, cx| sender.close(cx, &error));
-            }
-        }
-        // Closing walks all of a receiver's buffers, so each is closed once.
-        let (slots, mut seen) = (self.ledger.slots.values(), HashSet::new());
-        let using =
-            slots.filter(|slot| slot.span.memory == memory && seen.insert(slot.receiver.to_bits()));
-        for id in using.map(|slot| slot.receiver).collect::<Vec<_>>() {
-            if let Some(receiver) = self.receivers.get(id) {
-                links.push(receiver.link);
-                self.with_receiver(host, id, |receiver, cx| receiver.close(cx, &error));
-            }
-        }
-        links
-    }
-
-    #[inline(always)]
-    pub fn has_orders(&self) -> bool {
-        !self.ledger.orders.is_empty()
-    }
-
-    #[inline(always)]
-    pub fn poll_order(&mut self) -> Option<WriteOrder> {
-        self.ledger.orders.pop_front()
-    }
-
-    #[inline(always)]
-    pub fn handle_write_end(&mut self, host: &mut impl Host, order: &WriteOrder, end: WriteEnd) {
-        self.with_sender(host, order.sender, |sender, cx| {
-            sender.handle_write_end(cx, order, end);
-        });
-    }
-
-    /// A peer's write has landed, with `len` bytes and this CQ data.
-    #[inline(always)]
-    pub fn handle_write(&mut self, host: &mut impl Host, data: u32, len: usize) {
-        let data = WriteData::from_bits(data);
-        let slot = self.ledger.slot_of(data.token);
-        let id = slot.map(|slot| self.ledger.slots[slot].receiver);
-        let Some((id, link)) = id.and_then(|id| Some((id, self.receivers.get(id)?.link))) else {
-            return self.count_dropped();
-        };
-        let outcome = self.with_receiver(host, id, |r, cx| r.handle_write(cx, data, len));
-        if let Err(violation) = outcome {
-            self.handle_violation(host, link, violation);
-        }
-    }
-
-    /// The engine has finished what [`Host::place`] put off.
-    pub fn handle_placed(&mut self, host: &mut impl Host, id: SlotId, failure: Option<&Error>) {
-        let slot = &self.ledger.slots[id];
-        let (request, receiver) = (slot.request, slot.receiver);
-        if let Some(error) = failure {
-            self.ledger.fail(request, error);
-            if self.receivers.get(receiver).is_some() {
-                self.with_receiver(host, receiver, |receiver, cx| receiver.close(cx, error));
-            }
-        }
-        self.ledger.finish_slot(id, host);
-    }
-
-    #[inline(always)]
-    pub(super) fn handle_sender_frame(
-        &mut self,
-        host: &mut impl Host,
-        link: LinkId,
-        id: SenderId,
-        frame: ToSender<'_>,
-    ) -> Result<(), Violation> {
-        if self.senders.get(id).is_some_and(|s| s.link == link) {
-            return self.with_sender(host, id, |sender, cx| sender.handle_frame(cx, frame));
-        }
-        self.count_dropped();
-        Ok(())
-    }
-
-    #[inline(always)]
-    pub(super) fn handle_receiver_frame(
-        &mut self,
-        host: &mut impl Host,
-        link: LinkId,
-        id: ReceiverId,
-        frame: ToReceiver<'_>,
-    ) -> Result<(), Violation> {
-        if self.receivers.get(id).is_some_and(|r| r.link == link) {
-            return self.with_receiver(host, id, |receiver, cx| receiver.handle_frame(cx, frame));
-        }
-        self.count_dropped();
-        Ok(())
     }
 }

@@ -1,10 +1,50 @@
-//! The frames of a link's stream: their layout, and the only parser of them.
+//! The frames of a packet: their layout, and the only parser of them.
 
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::limits::MAX_EAGER_SIZE;
 use super::wire::wire_structs;
+
+/// The values of the kind in a [`FrameHeader`], each with the body that follows.
+pub(super) mod kind {
+    // To a receiver.
+    /// [`Eager`](super::Eager), then the payload or its first fragment.
+    pub const EAGER: u8 = 1;
+    /// The next fragment of the channel's eager message.
+    pub const FRAGMENT: u8 = 2;
+    /// [`Claim`](super::Claim): holds the place of a rendezvous send that an eager one overtakes.
+    pub const RESERVE: u8 = 3;
+    /// One byte: whether to advertise buffers from now on.
+    pub const WANT: u8 = 4;
+    /// [`Done`](super::Done).
+    pub const DONE: u8 = 5;
+    /// [`Finish`](super::Finish).
+    pub const FINISH: u8 = 6;
+
+    // To a sender.
+    /// [`Advert`](super::Advert), then a [`Target`](super::Target) for each rail.
+    pub const ADVERT: u8 = 7;
+    /// [`Credit`](super::Credit).
+    pub const CREDIT: u8 = 8;
+    /// [`Accept`](super::Accept).
+    pub const ACCEPT: u8 = 9;
+    /// [`Reason`](super::Reason): there will be no channel.
+    pub const REJECT: u8 = 10;
+    /// [`Reason`](super::Reason): write no more, and answer with `Finish`.
+    pub const REVOKE: u8 = 11;
+    /// Empty: everything that was sent has arrived. The receiver's last frame.
+    pub const FINISHED: u8 = 12;
+
+    // To the engine.
+    /// [`Connect`](super::Connect).
+    pub const CONNECT: u8 = 13;
+    /// [`Checkpoint`](super::Checkpoint).
+    pub const CHECKPOINT: u8 = 14;
+    /// Empty: all that the last checkpoint covers has arrived.
+    pub const CONFIRM: u8 = 15;
+    /// Empty: the engine is closing, or has heard that its peer is. Nothing follows an answer.
+    pub const GOODBYE: u8 = 16;
+}
 
 wire_structs! {
     FrameHeader {
@@ -35,7 +75,14 @@ wire_structs! {
         from: U64,
     }
 
-    /// Offers a buffer. A [`Target`] for each rail follows.
+    /// Starts an eager message.
+    Eager {
+        claim: Claim,
+        /// Of the whole message. What this frame lacks follows in fragments.
+        len: U32,
+    }
+
+    /// Offers a buffer.
     Advert {
         /// Buffers are numbered in posting order.
         number: U64,
@@ -44,6 +91,8 @@ wire_structs! {
         capacity: U64,
         tag: U32,
         token: U32,
+        /// 1 for device memory, and 0 for host memory.
+        on_device: U64,
     }
 
     /// Where to write on one rail.
@@ -61,7 +110,8 @@ wire_structs! {
 
     /// The message for an advertised buffer is in place.
     Done {
-        token: U32,
+        /// What a write's remote CQ data would have said.
+        data: U32,
         len: U64,
     }
 
@@ -72,11 +122,29 @@ wire_structs! {
         capacity: U64,
     }
 
-    /// The sender's last word: no write will be posted after it.
+    /// The sender's last frame: no write will be posted after it.
     Finish {
         reason: Reason,
         /// How many writes with CQ data the channel has posted in all.
         writes: U64,
+    }
+
+    /// Ends an epoch, and asks for `Confirm` once all its writes have arrived.
+    Checkpoint {
+        /// How many writes with CQ data were posted in the epoch.
+        writes: U64,
+    }
+}
+
+pub(super) const FRAME_HEADER_LEN: usize = size_of::<FrameHeader>();
+
+impl FrameHeader {
+    #[inline]
+    pub(super) fn new(kind: u8, to: u64, body_len: usize) -> Self {
+        Self {
+            kind_and_len: ((body_len as u32) << 8 | u32::from(kind)).into(),
+            to: to.into(),
+        }
     }
 }
 
@@ -104,234 +172,88 @@ impl Reason {
     }
 }
 
-/// A frame for a channel's sender.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum ToSender<'a> {
-    Accept(Accept),
-    Reject(Reason),
-    Advert(Advert, &'a [Target]),
-    Credit(Credit),
-    /// Write no more, and answer with `Finish`.
-    Revoke(Reason),
-    /// Everything that was sent has arrived. The receiver's last word.
-    Finished,
-}
-
-/// A frame for a channel's receiver.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum ToReceiver<'a> {
-    Eager(Claim, &'a [u8]),
-    /// Holds the place of a rendezvous message that an eager one is about to overtake.
-    Reserve(Claim),
-    /// Whether to advertise buffers from now on.
-    Want(bool),
-    Done(Done),
-    Finish(Finish),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Frame<'a> {
-    Sender(u64, ToSender<'a>),
-    Receiver(u64, ToReceiver<'a>),
-    Connect(u64, Connect),
-    /// Carries the number of writes with CQ data that have completed at the frame's sender.
-    Heartbeat(U64),
-    /// The engine is closing, or has heard that its peer is. Nothing follows an answer.
-    Goodbye,
-}
-
 /// Bytes that no correct peer sends. The text completes "it sent ...".
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Violation(pub &'static str);
+pub(crate) struct Violation(pub &'static &'static str);
 
-const FRAME_HEADER_LEN: usize = size_of::<FrameHeader>();
-const MAX_BODY_LEN: usize = size_of::<Claim>() + MAX_EAGER_SIZE;
+pub(super) const MALFORMED: Violation = Violation(&"a malformed frame");
 
-mod kind {
-    pub const CONNECT: u8 = 1;
-    pub const ACCEPT: u8 = 2;
-    pub const REJECT: u8 = 3;
-    pub const EAGER: u8 = 4;
-    pub const RESERVE: u8 = 5;
-    pub const WANT: u8 = 6;
-    pub const ADVERT: u8 = 7;
-    pub const CREDIT: u8 = 8;
-    pub const DONE: u8 = 9;
-    pub const REVOKE: u8 = 10;
-    pub const FINISH: u8 = 11;
-    pub const FINISHED: u8 = 12;
-    pub const HEARTBEAT: u8 = 13;
-    pub const GOODBYE: u8 = 14;
+/// One frame of a received packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Frame<'a> {
+    pub(super) kind: u8,
+    pub(super) to: u64,
+    pub(super) body: &'a [u8],
 }
 
 impl<'a> Frame<'a> {
-    #[inline(always)]
-    pub fn encode(&self, out: &mut Vec<u8>) {
-        let mut put = |kind: u8, to: u64, body: &[u8], tail: &[u8]| {
-            let len = (body.len() + tail.len()) as u32;
-            let header = FrameHeader {
-                kind_and_len: (len << 8 | u32::from(kind)).into(),
-                to: to.into(),
-            };
-            out.extend_from_slice(header.as_bytes());
-            out.extend_from_slice(body);
-            out.extend_from_slice(tail);
-        };
-        match *self {
-            Self::Sender(to, ref frame) => match frame {
-                ToSender::Accept(body) => put(kind::ACCEPT, to, body.as_bytes(), &[]),
-                ToSender::Reject(body) => put(kind::REJECT, to, body.as_bytes(), &[]),
-                ToSender::Advert(body, targets) => {
-                    put(kind::ADVERT, to, body.as_bytes(), targets.as_bytes())
-                }
-                ToSender::Credit(body) => put(kind::CREDIT, to, body.as_bytes(), &[]),
-                ToSender::Revoke(body) => put(kind::REVOKE, to, body.as_bytes(), &[]),
-                ToSender::Finished => put(kind::FINISHED, to, &[], &[]),
-            },
-            Self::Receiver(to, ref frame) => match frame {
-                ToReceiver::Eager(body, payload) => put(kind::EAGER, to, body.as_bytes(), payload),
-                ToReceiver::Reserve(body) => put(kind::RESERVE, to, body.as_bytes(), &[]),
-                ToReceiver::Want(on) => put(kind::WANT, to, &[u8::from(*on)], &[]),
-                ToReceiver::Done(body) => put(kind::DONE, to, body.as_bytes(), &[]),
-                ToReceiver::Finish(body) => put(kind::FINISH, to, body.as_bytes(), &[]),
-            },
-            Self::Connect(to, body) => put(kind::CONNECT, to, body.as_bytes(), &[]),
-            Self::Heartbeat(writes) => put(kind::HEARTBEAT, 0, writes.as_bytes(), &[]),
-            Self::Goodbye => put(kind::GOODBYE, 0, &[], &[]),
-        }
-    }
-
-    /// How long the frame that starts `bytes` is, as far as can be told: the length of a
-    /// header until that is complete.
-    #[inline(always)]
-    pub fn needed(bytes: &[u8]) -> Result<usize, Violation> {
-        let Ok((header, _)) = FrameHeader::ref_from_prefix(bytes) else {
-            return Ok(FRAME_HEADER_LEN);
-        };
-        match (header.kind_and_len.get() >> 8) as usize {
-            len @ ..=MAX_BODY_LEN => Ok(FRAME_HEADER_LEN + len),
-            _ => Err(Violation("a frame that is too long")),
-        }
-    }
-
-    /// Parses exactly one frame.
-    #[inline(always)]
-    pub fn decode(bytes: &'a [u8]) -> Result<Self, Violation> {
-        Self::parse(bytes).ok_or(Violation("a malformed frame"))
-    }
-
-    #[inline(always)]
-    fn parse(bytes: &'a [u8]) -> Option<Self> {
-        fn whole<T: FromBytes>(body: &[u8]) -> Option<T> {
-            T::read_from_bytes(body).ok()
-        }
-        let (header, body) = FrameHeader::ref_from_prefix(bytes).ok()?;
-        let to = header.to.get();
-        Some(match header.kind_and_len.get() as u8 {
-            kind::EAGER => {
-                let (claim, payload) = Claim::read_from_prefix(body).ok()?;
-                Self::Receiver(to, ToReceiver::Eager(claim, payload))
-            }
-            kind::ADVERT => {
-                let (advert, targets) = Advert::read_from_prefix(body).ok()?;
-                let targets = <[Target]>::ref_from_bytes(targets).ok()?;
-                Self::Sender(to, ToSender::Advert(advert, targets))
-            }
-            kind::CONNECT => Self::Connect(to, whole(body)?),
-            kind::ACCEPT => Self::Sender(to, ToSender::Accept(whole(body)?)),
-            kind::REJECT => Self::Sender(to, ToSender::Reject(whole(body)?)),
-            kind::CREDIT => Self::Sender(to, ToSender::Credit(whole(body)?)),
-            kind::REVOKE => Self::Sender(to, ToSender::Revoke(whole(body)?)),
-            kind::FINISHED if body.is_empty() => Self::Sender(to, ToSender::Finished),
-            kind::RESERVE => Self::Receiver(to, ToReceiver::Reserve(whole(body)?)),
-            kind::WANT => Self::Receiver(to, ToReceiver::Want(whole::<u8>(body)? != 0)),
-            kind::DONE => Self::Receiver(to, ToReceiver::Done(whole(body)?)),
-            kind::FINISH => Self::Receiver(to, ToReceiver::Finish(whole(body)?)),
-            kind::HEARTBEAT => Self::Heartbeat(whole(body)?),
-            kind::GOODBYE if body.is_empty() => Self::Goodbye,
-            _ => return None,
+    /// Takes the first frame off `bytes`.
+    #[inline]
+    pub fn take(bytes: &mut &'a [u8]) -> Result<Self, Violation> {
+        let (header, rest) = FrameHeader::ref_from_prefix(bytes).map_err(|_| MALFORMED)?;
+        let word = header.kind_and_len.get();
+        let (body, rest) = rest.split_at_checked(word as usize >> 8).ok_or(MALFORMED)?;
+        *bytes = rest;
+        Ok(Self {
+            kind: word as u8,
+            to: header.to.get(),
+            body,
         })
     }
-}
 
-/// Cuts a stream into frames, wherever its packets end.
-#[derive(Default)]
-pub(crate) struct Reassembler {
-    /// The start of a frame whose rest has yet to arrive.
-    partial: Vec<u8>,
-}
-
-impl Reassembler {
-    /// Calls `handle` for each frame that `bytes` completes. Whole frames are not copied.
-    #[inline(always)]
-    pub fn feed(
-        &mut self,
-        mut bytes: &[u8],
-        mut handle: impl FnMut(Frame<'_>) -> Result<(), Violation>,
-    ) -> Result<(), Violation> {
-        while !bytes.is_empty() {
-            let whole = match self.partial.is_empty() {
-                true => bytes.split_off(..Frame::needed(bytes)?),
-                false => None,
-            };
-            let frame = match whole {
-                Some(frame) => frame,
-                None if self.collect(&mut bytes)? => &self.partial,
-                None => continue,
-            };
-            handle(Frame::decode(frame)?)?;
-            self.partial.clear();
-        }
-        Ok(())
+    /// Whether it starts an eager message.
+    #[inline]
+    pub fn is_eager(self) -> bool {
+        self.kind == kind::EAGER
     }
 
-    /// Moves what the partial frame lacks out of `bytes`, and tells whether it is now whole.
-    #[inline(never)]
-    fn collect(&mut self, bytes: &mut &[u8]) -> Result<bool, Violation> {
-        let missing = Frame::needed(&self.partial)? - self.partial.len();
-        let (part, rest) = bytes.split_at(missing.min(bytes.len()));
-        self.partial.extend_from_slice(part);
-        *bytes = rest;
-        Ok(self.partial.len() == Frame::needed(&self.partial)?)
+    /// The body, which must be exactly a `T`.
+    #[inline]
+    pub(super) fn parse<T: FromBytes>(self) -> Result<T, Violation> {
+        T::read_from_bytes(self.body).map_err(|_| MALFORMED)
     }
+
+    /// The `T` that starts the body, and the bytes after it.
+    #[inline]
+    pub(super) fn parse_start<T>(self) -> Result<(&'a T, &'a [u8]), Violation>
+    where
+        T: FromBytes + KnownLayout + Immutable,
+    {
+        T::ref_from_prefix(self.body).map_err(|_| MALFORMED)
+    }
+}
+
+/// Writes the start of a frame into `room`: the header, and the fixed part of a body that has
+/// `payload_len` more bytes. Returns where those go.
+#[inline]
+pub(super) fn write_start<T: IntoBytes + Immutable>(
+    room: &mut [u8],
+    (kind, to): (u8, u64),
+    fixed: &T,
+    payload_len: usize,
+) -> usize {
+    let header = FrameHeader::new(kind, to, size_of::<T>() + payload_len);
+    let room = &mut room[..FRAME_HEADER_LEN + size_of::<T>()];
+    room[..FRAME_HEADER_LEN].copy_from_slice(header.as_bytes());
+    room[FRAME_HEADER_LEN..].copy_from_slice(fixed.as_bytes());
+    room.len()
 }
 
 #[cfg(test)]
 mod tests {
-    use zerocopy::FromZeros;
-
     use super::*;
 
     #[test]
-    fn frames_survive_being_cut_anywhere() {
-        let targets = [Target::new_zeroed(); 2];
-        let frames = [
-            Frame::Goodbye,
-            Frame::Receiver(7, ToReceiver::Eager(Claim::new_zeroed(), b"payload")),
-            Frame::Receiver(7, ToReceiver::Eager(Claim::new_zeroed(), b"")),
-            Frame::Sender(9, ToSender::Advert(Advert::new_zeroed(), &targets)),
-            Frame::Sender(9, ToSender::Revoke(Reason::too_long(5, 4))),
-            Frame::Receiver(7, ToReceiver::Want(true)),
-            Frame::Sender(9, ToSender::Finished),
-        ];
-        let mut stream = Vec::new();
-        frames.iter().for_each(|frame| frame.encode(&mut stream));
-        for packet_size in 1..=stream.len() {
-            let (mut reassembler, mut expected) = (Reassembler::default(), frames.iter());
-            for packet in stream.chunks(packet_size) {
-                let check = |frame: Frame<'_>| {
-                    assert_eq!(Some(&frame), expected.next());
-                    Ok(())
-                };
-                reassembler.feed(packet, check).unwrap();
-            }
-            assert_eq!(expected.next(), None);
+    fn a_frame_that_is_cut_anywhere_is_malformed() {
+        let (mut packet, reason) = ([0; 64], Reason::too_long(5, 4));
+        let len = write_start(&mut packet, (kind::REVOKE, 9), &reason, 0);
+        let mut whole = &packet[..len + 1];
+        let frame = Frame::take(&mut whole).unwrap();
+        assert_eq!((frame.kind, frame.to, whole.len()), (kind::REVOKE, 9, 1));
+        assert_eq!(frame.parse(), Ok(reason));
+        assert_eq!(frame.parse::<Credit>(), Err(MALFORMED));
+        for cut in 0..len {
+            assert_eq!(Frame::take(&mut &packet[..cut]), Err(MALFORMED));
         }
-    }
-
-    #[test]
-    fn an_overlong_frame_is_refused_before_it_is_stored() {
-        let result = Reassembler::default().feed(&[0xff; FRAME_HEADER_LEN], |_| Ok(()));
-        assert_eq!(result, Err(Violation("a frame that is too long")));
     }
 }

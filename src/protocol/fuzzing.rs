@@ -1,214 +1,400 @@
-//! Plays a script of arbitrary packets, CQ data and calls against a protocol whose link is
-//! open and whose channels are live. The fuzzer enters here, and so does a property test.
+//! Plays a script of calls, packets and writes against a protocol that is its own peer. The
+//! fuzzer enters here, and so does a property test.
+//!
+//! Random bytes hardly ever make a frame that a live channel would take. So a script mostly lets
+//! the protocol speak, and then alters, repeats, reorders or drops what it said.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
-use zerocopy::{FromZeros, IntoBytes};
+use zerocopy::IntoBytes;
 
-use super::frame::FrameHeader;
-use super::wire::{Header, Token, WIRE_VERSION, kind};
+use super::frame::{Frame, FrameHeader};
+use super::limits::{CONTROL_PACKET_SIZE, MAX_WINDOW};
+use super::wire::Header;
 use super::{
-    Address, CONTROL_PACKET_SIZE, Host, Identity, LinkId, Local, Protocol, ReceiverId, RequestId,
-    SenderId, SlotId, Span, Status, Target, WriteData, WriteEnd,
+    Address, Common, Delivery, HEADER_LEN, Identity, Local, Loss, Peer, PeerId, Peers, Range,
+    ReceiverId, RecvChannel, Region, RegionId, RequestIndex, SenderId, Span, WriteLimits, close,
 };
+use crate::error::{Error, ErrorKind};
 
-const LIMIT: usize = 16;
+/// Longer than a packet, so that some eager messages go in fragments.
+const LIMIT: usize = 1100;
 const CHANNELS: usize = 2;
 
-/// Counts holds, and checks that nothing is placed outside its buffer.
-#[derive(Default)]
-struct Checker {
-    holds: usize,
+/// Where the registered memory would be. Nothing reads or writes it.
+const MEMORY: (usize, usize) = (1 << 20, 4096);
+
+/// The bytes of one step of a script.
+const STEP_LEN: usize = 4;
+
+/// What is on the wire.
+#[derive(Clone)]
+enum Transit {
+    Packet(Vec<u8>),
+    /// The CQ data and the length.
+    Write(u32, usize),
 }
 
-impl Host for Checker {
-    fn hold(&mut self, _: Span) {
-        self.holds += 1;
-    }
-
-    fn release(&mut self, _: Span) {
-        self.holds = self.holds.checked_sub(1).expect("it was held");
-    }
-
-    fn read(&self, span: Span) -> Option<&[u8]> {
-        [0; LIMIT].get(..span.len)
-    }
-
-    fn place(&mut self, _: SlotId, span: Span, bytes: &[u8]) -> bool {
-        assert!(bytes.len() <= span.len);
-        true
-    }
-
-    fn target(&self, _: Span, _: usize) -> Target {
-        Target::new_zeroed()
-    }
-
-    fn describe(&self, address: &[u8]) -> String {
-        format!("{address:?}")
-    }
-}
-
-/// A protocol that is its own peer, so a script can let it answer itself or speak in its place.
 struct Victim {
-    protocol: Protocol,
-    host: Checker,
-    link: LinkId,
+    peers: Peers<()>,
+    common: Common,
+    peer: PeerId,
+    /// Host memory and device memory.
+    regions: [RegionId; 2],
     senders: Vec<SenderId>,
     receivers: Vec<ReceiverId>,
+    sends: Vec<(SenderId, RequestIndex)>,
     /// Each with the capacity of its buffer.
-    requests: Vec<(RequestId, usize)>,
+    receives: Vec<(ReceiverId, RequestIndex, usize)>,
+    wire: VecDeque<Transit>,
+    /// A bit for each kind of frame that has reached the open peer, and how many have in all.
+    kinds_seen: u32,
+    frames_seen: usize,
+}
+
+fn local() -> Local {
+    Local {
+        engine: 1,
+        seed: 2,
+        identity: Identity::new("victim", 1, 1),
+        provider: "fuzz".into(),
+        addresses: [Address::new(b"here")].into_iter().collect(),
+        device_names: vec!["none".into()],
+        eager_max_size: LIMIT,
+        peer_timeout: Some(Duration::from_secs(4)),
+        packet_size: CONTROL_PACKET_SIZE,
+        window: MAX_WINDOW,
+        gathers: true,
+        caller_tests_soon: false,
+        writes: WriteLimits {
+            longest: 512,
+            longest_signalled: 512,
+            messages: 4,
+        },
+    }
+}
+
+/// Ends an eager message as the engine does, and checks that it fits its buffer.
+fn deliver(receiver: &RecvChannel, (delivery, payload): (Delivery, &[u8]), common: &mut Common) {
+    let Delivery { request, target } = delivery;
+    assert_eq!(payload.len(), target.len);
+    assert!(target.len == 0 || (target.address == MEMORY.0 && target.len <= MEMORY.1));
+    receiver.finish(request, target.region, common);
 }
 
 impl Victim {
     fn new() -> Self {
-        let local = Local {
-            engine: 1,
-            first_nonce: 0,
-            identity: Identity::new("victim", 1, 1),
-            provider: "fuzz".into(),
-            addresses: [Address::new(b"here")].into_iter().collect(),
-            eager_max_size: LIMIT,
-            packet_size: CONTROL_PACKET_SIZE,
-            write_data: true,
-            peer_timeout: Some(Duration::from_secs(1)),
-        };
-        let (mut protocol, host) = (Protocol::new(local, true), Checker::default());
-        let (listener, handle) = protocol.listen(1).unwrap();
-        let senders = (0..CHANNELS).map(|_| protocol.connect(&host, &handle).unwrap());
+        let mut common = Common::new(local(), true);
+        let mut peers = Peers::new(&common);
+        let (listener, handle) = common.listen(1).unwrap();
+        let senders = Vec::from_iter((0..CHANNELS).map(|_| peers.connect(&handle, &mut common)));
+        let senders = Vec::from_iter(senders.into_iter().map(Result::unwrap));
+        let region = |on_device| Region::new(MEMORY, on_device, true, Default::default());
         let mut victim = Self {
-            senders: senders.collect(),
-            link: protocol.ready_link(0).unwrap(),
-            protocol,
-            host,
+            regions: [false, true].map(|on_device| common.regions.insert(region(on_device))),
+            peer: senders[0].peer,
+            peers,
+            common,
+            senders,
             receivers: Vec::new(),
-            requests: Vec::new(),
+            sends: Vec::new(),
+            receives: Vec::new(),
+            wire: VecDeque::new(),
+            kinds_seen: 0,
+            frames_seen: 0,
         };
-        victim.transmit(true);
-        let receivers = (0..CHANNELS).map(|_| victim.protocol.accept(listener).unwrap().unwrap());
-        victim.receivers = receivers.collect();
+        victim.settle();
+        let listeners = &mut victim.common.listeners;
+        victim.receivers =
+            Vec::from_iter((0..CHANNELS).map(|_| listeners.accept(listener).unwrap()));
+        victim.frames_seen = 0;
         victim
     }
 
-    /// Takes every write and packet that is ready, and delivers or drops the packets.
-    fn transmit(&mut self, deliver: bool) {
-        let (protocol, host) = (&mut self.protocol, &mut self.host);
-        while let Some(order) = protocol.poll_order() {
-            protocol.handle_write_end(host, &order, WriteEnd::Delivered);
+    /// Puts all that the peer has ready on the wire.
+    fn transmit(&mut self) {
+        let (peer, common) = (&mut self.peers.table[self.peer], &mut self.common);
+        while let Some(&entry) = peer.outbox.writing.front() {
+            let sender = peer.channels.senders.get(entry);
+            let Some(write) = sender.and_then(|sender| sender.next_write(&peer.outbox)) else {
+                peer.outbox.writing.pop_front();
+                continue;
+            };
+            let posted =
+                peer.channels.senders[entry].handle_write_posted(write, &mut peer.outbox, common);
+            if write.signalled {
+                (self.wire).push_back(Transit::Write(write.data.0, posted.bytes()));
+            }
+            (peer.channels).handle_write_end((entry, &posted), &mut peer.outbox, common);
         }
-        while let Some(link) = protocol.ready_link(0) {
-            if let Some(packet) = protocol.poll_transmit(link).map(|t| t.bytes.to_vec()) {
-                protocol.handle_sent(link);
-                if deliver {
-                    protocol.handle_packet(host, &packet);
+        while let Some(packet) = next_packet(peer, common) {
+            self.wire.push_back(Transit::Packet(packet));
+        }
+        if peer.signals_due() != 0 {
+            let mut packet = vec![0; CONTROL_PACKET_SIZE];
+            let len = peer.write_signal(0, &mut packet, common);
+            packet.truncate(len);
+            peer.handle_signal_sent(0, common);
+            self.wire.push_back(Transit::Packet(packet));
+        }
+    }
+
+    fn settle(&mut self) {
+        self.transmit();
+        while let Some(transit) = self.wire.pop_front() {
+            self.receive(&transit);
+            self.transmit();
+        }
+    }
+
+    fn receive(&mut self, transit: &Transit) {
+        let common = &mut self.common;
+        let packet = match *transit {
+            Transit::Write(data, len) => {
+                return drop(self.peers.handle_write((data, len), 0, common));
+            }
+            Transit::Packet(ref packet) => packet,
+        };
+        let Some((peer, frames)) = self.peers.handle_packet(packet, 0, common) else {
+            return;
+        };
+        let mut next = Some(frames.to_vec());
+        while let Some(frames) = next {
+            let mut frames = &frames[..];
+            while !frames.is_empty() && peer.is_open() {
+                let outcome = Frame::take(&mut frames).and_then(|frame| {
+                    self.kinds_seen |= 1 << (frame.kind % 32);
+                    self.frames_seen += 1;
+                    if frame.is_eager() {
+                        let arrival = peer.handle_eager(frame, common)?;
+                        arrival.map(|it| deliver(it.receiver, (it.delivery, it.payload), common));
+                    } else if let Some((entry, delivery, bytes)) =
+                        peer.handle_frame(frame, common)?
+                    {
+                        deliver(&peer.channels.receivers[entry], (delivery, &bytes), common);
+                    }
+                    Ok(())
+                });
+                if let Err(violation) = outcome {
+                    peer.lose(Loss::Violation(violation), common);
                 }
             }
-            protocol.unlist_if_drained(0);
+            next = peer.poll_held();
         }
     }
 
-    /// Delivers bytes of the stream under a right header, `ahead` packets early.
-    fn stream(&mut self, ahead: u32, body: &[u8]) {
-        let link = &self.protocol.links[self.link];
-        let header = Header {
-            version: WIRE_VERSION,
-            kind: kind::STREAM,
-            link: self.link.index().into(),
-            nonce: link.nonce.into(),
-            sequence: link.window.expected().wrapping_add(ahead).into(),
-            ack: link.window.next_to_send().into(),
-            ..Header::new_zeroed()
+    /// Puts a frame of any kind, for a live channel, at the end of a packet on the wire.
+    fn forge_frame(&mut self, [kind, len, fill]: [u8; 3]) {
+        if let Some(Transit::Packet(packet)) = self.wire.front_mut() {
+            // The first id of every table is the same.
+            let to = (1 << 32) | u64::from(kind >> 7);
+            let header = FrameHeader::new(kind % 18, to, usize::from(len % 64));
+            packet.extend_from_slice(header.as_bytes());
+            packet.extend((0..len % 64).map(|index| if index % 8 == 0 { fill } else { 0 }));
+        }
+    }
+
+    /// Changes the next thing on the wire: a byte of a packet's frames or header, or a write.
+    fn alter(&mut self, [place, offset, mask]: [u8; 3]) {
+        match self.wire.front_mut() {
+            Some(Transit::Packet(packet)) if !packet.is_empty() => {
+                let start = if place < 32 { 0 } else { size_of::<Header>() };
+                let position = (start + usize::from(offset)) % packet.len();
+                match place {
+                    255 => packet.truncate(position),
+                    _ => packet[position] ^= mask,
+                }
+            }
+            Some(Transit::Write(data, _)) if place < 128 => {
+                *data ^= u32::from(mask) << (offset % 32)
+            }
+            Some(Transit::Write(_, len)) => *len ^= usize::from(mask) << (offset % 8),
+            _ => {}
+        }
+    }
+
+    /// A span, its tag and its channel. Sizes lie on both sides of the limit, and of a packet.
+    fn choose(&self, flags: u8, size: u8) -> (Span, u32, usize) {
+        let range = Range {
+            region: self.regions[usize::from(flags % 8 == 0)],
+            address: MEMORY.0,
+            len: [0, 8, 8, 300, 300, LIMIT, 1500, 4000][usize::from(size % 8)],
         };
-        let packet = [header.as_bytes(), body].concat();
-        self.protocol.handle_packet(&mut self.host, &packet);
+        let span = self.common.regions.check(range, true).unwrap();
+        (span, u32::from(flags & 24 == 0), usize::from(flags >> 7))
     }
 
-    fn step(&mut self, action: u8, argument: u8, bytes: &[u8]) {
-        let (protocol, host) = (&mut self.protocol, &mut self.host);
-        let (channel, tag) = (usize::from(action >> 4) % CHANNELS, u32::from(action >> 7));
-        let len = usize::from(argument) % (2 * LIMIT);
-        let span = Span { len, ..Span::EMPTY };
-        match action % 16 {
-            0 => protocol.handle_packet(host, bytes),
-            1 => self.stream(argument.into(), bytes),
-            2..=4 => {
-                let header = FrameHeader {
-                    kind_and_len: ((bytes.len() as u32) << 8 | u32::from(argument % 16)).into(),
-                    // The first id of every table is the same.
-                    to: (1 << 32 | channel as u64).into(),
-                };
-                self.stream(0, &[header.as_bytes(), bytes].concat());
-            }
-            5 | 6 => {
-                let flags = WriteData::from_bits(u32::from(argument) << 24);
-                let token = Token::new(u32::from(action >> 4), u32::from(argument & 7));
-                protocol.handle_write(host, WriteData { token, ..flags }.to_bits(), bytes.len());
-            }
-            7..=9 if channel < self.senders.len() => {
-                let started = protocol.send(host, self.senders[channel], span, tag);
-                self.requests.extend(started.map(|s| (s.request, len)));
-            }
-            10..=12 if channel < self.receivers.len() => {
-                let started = protocol.recv(host, self.receivers[channel], &[(span, tag)]);
-                self.requests.extend(started.map(|s| (s.request, len)));
-            }
-            13 if argument == 0 => self.close_one_of_each(action >> 6),
-            14 => protocol.handle_tick(host, self.link, Duration::from_millis(argument.into())),
-            _ => self.transmit(argument < 192),
+    fn send(&mut self, [flags, size, _]: [u8; 3]) {
+        let (span, tag, channel) = self.choose(flags, size);
+        if let Some(&id) = self.senders.get(channel) {
+            let peer = &mut self.peers.table[id.peer];
+            let sender = &mut peer.channels.senders[id.entry];
+            let started = sender.send((span, tag), &mut peer.outbox, &mut self.common);
+            self.sends.extend(started.map(|index| (id, index)));
         }
     }
 
-    /// Closes a sender, a receiver or both, as the two bits of `sides` say.
-    fn close_one_of_each(&mut self, sides: u8) {
-        if let Some(sender) = self.senders.pop_if(|_| sides & 1 != 0) {
-            self.protocol.close_sender(&mut self.host, sender);
-        }
-        if let Some(receiver) = self.receivers.pop_if(|_| sides & 2 != 0) {
-            self.protocol.close_receiver(&mut self.host, receiver);
+    fn recv(&mut self, [flags, size, is_short]: [u8; 3]) {
+        let (span, tag, channel) = self.choose(flags, if is_short < 8 { size } else { 7 });
+        let Some(&id) = self.receivers.get(channel) else {
+            return;
+        };
+        let (peer, common) = (&mut self.peers.table[id.peer], &mut self.common);
+        let receiver = &mut peer.channels.receivers[id.entry];
+        if let Ok((index, _)) = receiver.open(1, common) {
+            self.receives.push((id, index, span.len));
+            let early = receiver.post((index, 0), (span, tag), &mut peer.outbox, common);
+            early.map(|(delivery, bytes)| deliver(receiver, (delivery, &bytes), common));
         }
     }
 
-    /// Whatever has happened, the end of every link ends every request and frees its memory.
-    fn finish(mut self) {
-        for link in self.protocol.links.select(|_| true) {
-            self.protocol.handle_gone(&mut self.host, link);
-        }
-        self.transmit(false);
-        (0..CHANNELS).for_each(|_| self.close_one_of_each(3));
-        for (request, capacity) in self.requests {
-            match self.protocol.status(request) {
-                Status::Done(sizes) => assert!(sizes[0] <= capacity),
-                Status::Failed { quiet, .. } => assert!(quiet),
-                Status::Pending => panic!("a request outlived its link"),
+    /// Closes a sender, a receiver or everything.
+    fn close(&mut self, what: u8) {
+        let (peer, common) = (&mut self.peers.table[self.peer], &mut self.common);
+        match what % 8 {
+            0..3 => {
+                _ = self
+                    .senders
+                    .pop()
+                    .map(|id| close::close_sender(peer, id, common))
             }
-            self.protocol.release(request);
+            3..7 => {
+                _ = self
+                    .receivers
+                    .pop()
+                    .map(|id| close::close_receiver(peer, id, common))
+            }
+            _ => _ = close::Shutdown::begin(&ended(), &mut self.peers, common),
         }
-        let ledger = &self.protocol.ledger;
-        let left = (ledger.requests.len(), ledger.slots.len(), self.host.holds);
-        assert_eq!(left, (0, 0, 0));
+    }
+
+    fn tick(&mut self, hundredths: u8) {
+        self.common.now += Duration::from_millis(10 * u64::from(hundredths % 64));
+        while let Some(id) = self.peers.poll_timer(&mut self.common) {
+            self.peers.table[id].handle_timer(false, &mut self.common);
+        }
+    }
+
+    /// Most steps do no harm, so that the harm that is done meets a protocol in mid-traffic.
+    fn step(&mut self, [action, arguments @ ..]: [u8; STEP_LEN]) {
+        match action {
+            0..70 => self.send(arguments),
+            70..140 => self.recv(arguments),
+            140..160 => self.settle(),
+            160..210 => _ = self.wire.pop_front().map(|it| self.receive(&it)),
+            210..226 => self.transmit(),
+            226..234 => _ = self.wire.pop_back().map(|it| self.receive(&it)),
+            234..238 => _ = self.wire.front().cloned().map(|it| self.receive(&it)),
+            238..246 => self.tick(arguments[0]),
+            246..251 => self.alter(arguments),
+            251..253 => self.forge_frame(arguments),
+            253 if arguments[0] < 64 => _ = self.wire.pop_front(),
+            253 => self.receive(&Transit::Packet(arguments.repeat(arguments[0].into()))),
+            254.. => self.close(arguments[0]),
+        }
+    }
+
+    /// Whatever has happened, the end of every peer ends every request and frees its memory.
+    fn finish(&mut self) {
+        for peer in self.peers.table.values_mut() {
+            peer.fail(&ended(), &mut self.common);
+            peer.fence(&mut self.common);
+        }
+        let channels = &self.peers.table[self.peer].channels;
+        for &(id, index) in &self.sends {
+            assert_eq!(channels.senders[id.entry].requests.get(index).parts(), 0);
+        }
+        for &(id, index, capacity) in &self.receives {
+            let request = channels.receivers[id.entry].requests.get(index);
+            match request.outcome() {
+                Ok(is_done) => assert!(is_done && request.sizes().all(|len| len <= capacity)),
+                Err(_) => assert!(request.has_failed_quietly()),
+            }
+        }
+        let uses = self.regions.map(|region| self.common.regions.uses(region));
+        assert_eq!((uses, self.common.posted_buffers), ([0, 0], 0));
     }
 }
 
-/// Runs a script: steps of an action, an argument, a length and that many bytes.
-pub fn fuzz_packets(mut script: &[u8]) {
-    let mut victim = Victim::new();
-    while let Some((&[action, argument, len], rest)) = script.split_first_chunk() {
-        // Only packets and writes need bytes. A hello needs more than 255.
-        let len = match action % 16 {
-            0 => 2 * usize::from(len),
-            1..=6 => len.into(),
-            _ => 0,
-        };
-        let (bytes, rest) = rest.split_at(len.min(rest.len()));
-        victim.step(action, argument, bytes);
-        script = rest;
+fn ended() -> Error {
+    Error::new(ErrorKind::Closed, "the script has ended")
+}
+
+/// The next packet of frames, with zeroes for payloads.
+fn next_packet(peer: &mut Peer<()>, common: &mut Common) -> Option<Vec<u8>> {
+    let (mut packet, mut len) = (vec![0; CONTROL_PACKET_SIZE], HEADER_LEN);
+    if peer.takes_control() {
+        len += peer.outbox.take_control(&mut packet[len..]);
     }
+    while let Some(&entry) = peer.outbox.packing.front().filter(|_| peer.takes_data()) {
+        let sender = peer.channels.senders.get_mut(entry);
+        let Some(sender) = sender.filter(|sender| sender.frames_queued() > 0) else {
+            peer.outbox.packing.pop_front();
+            continue;
+        };
+        let Some((start, payload)) = sender.take_frame(&mut packet[len..], &peer.outbox) else {
+            break;
+        };
+        sender.note_sequenced(&mut peer.outbox, common);
+        len += start;
+        if let Some(payload) = payload {
+            len += payload.source.len;
+            (peer.channels).finish_payload((entry, payload.request), &mut peer.outbox, common);
+        }
+    }
+    if len == HEADER_LEN {
+        return None;
+    }
+    packet[..HEADER_LEN].copy_from_slice(peer.header().as_bytes());
+    packet.truncate(len);
+    peer.handle_frames_sent(0, common);
+    Some(packet)
+}
+
+fn play(script: &[u8]) -> Victim {
+    let mut victim = Victim::new();
+    let (steps, _) = script.as_chunks();
+    steps.iter().for_each(|&step| victim.step(step));
+    victim.settle();
     victim.finish();
+    victim
+}
+
+/// Runs a script. Any bytes are one.
+#[cfg(fuzzing)]
+pub fn fuzz_packets(script: &[u8]) {
+    play(script);
 }
 
 #[cfg(test)]
-proptest::proptest! {
+mod tests {
+    use super::super::frame::kind;
+    use super::*;
+
+    const LONGEST_SCRIPT: usize = 400 * STEP_LEN;
+
+    proptest::proptest! {
+        #[test]
+        fn no_script_panics_or_leaks(
+            script in proptest::collection::vec(0..=u8::MAX, ..LONGEST_SCRIPT),
+        ) {
+            play(&script);
+        }
+    }
+
     #[test]
-    fn no_script_panics_or_leaks(script in proptest::collection::vec(0..=u8::MAX, ..200)) {
-        fuzz_packets(&script);
+    fn random_scripts_reach_many_frames_of_every_kind() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let victims = Vec::from_iter((0..301).map(|_| {
+            let len = rng.usize(..LONGEST_SCRIPT);
+            play(&Vec::from_iter((0..len).map(|_| rng.u8(..))))
+        }));
+        let mut frames = Vec::from_iter(victims.iter().map(|victim| victim.frames_seen));
+        frames.sort_unstable();
+        assert!(frames[150] >= 30, "the median is {} frames", frames[150]);
+        let seen = victims.iter().fold(0, |all, it| all | it.kinds_seen);
+        let missing = (kind::EAGER..=kind::GOODBYE).find(|kind| seen & 1 << kind == 0);
+        assert_eq!(missing, None);
     }
 }

@@ -6,11 +6,16 @@ use std::str::FromStr;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use super::local::Local;
 use super::wire::{Address, Identity, WIRE_VERSION, wire_structs};
 use crate::error::{Error, ErrorKind, Result};
 
 /// With the version after it, this keeps its place in every wire version.
 const MAGIC: [u8; 4] = *b"FABW";
+
+/// A handle has room only for a hash of its provider's name. These names can be told from that.
+const KNOWN_PROVIDERS: &str = "efa efa-direct cxi verbs;ofi_rxm verbs;ofi_rxd tcp tcp;ofi_rxm net \
+                               net;ofi_rxm shm sockets udp;ofi_rxd psm2 psm3 opx ucx";
 
 wire_structs! {
     Fields {
@@ -47,7 +52,7 @@ impl Handle {
     /// The length of a handle in bytes.
     pub const LEN: usize = 128;
 
-    pub(super) fn new(local: &super::Local, listener: u64, nonce: u64) -> Self {
+    pub(super) fn new(local: &Local, listener: u64, nonce: u64) -> Self {
         Self(Fields {
             magic: MAGIC,
             version: WIRE_VERSION,
@@ -106,8 +111,11 @@ impl Handle {
             return Ok(());
         }
         let Identity { pid, .. } = self.0.identity;
+        let is_theirs = |name: &&str| self.0.provider == provider_hash(name);
+        let theirs = KNOWN_PROVIDERS.split(' ').find(is_theirs);
+        let theirs = theirs.map_or("another provider".into(), |name| format!("`{name}`"));
         Err(invalid(format!(
-            "is from {} (pid {pid}), which uses another provider than our `{ours}`: \
+            "is from {} (pid {pid}), which uses {theirs}, while this process uses `{ours}`: \
              set FABWIRE_PROVIDER to the same value on every host",
             self.0.identity.host()
         )))
@@ -181,8 +189,8 @@ mod tests {
     #[test]
     fn another_wire_version_names_both() {
         let mut bytes = sample().to_bytes();
-        bytes[MAGIC.len()] = 9;
+        bytes[MAGIC.len()] = 1;
         let message = Handle::from_bytes(&bytes).unwrap_err().to_string();
-        assert!(message.contains("version 9") && message.contains("version 1"));
+        assert!(message.contains("version 1") && message.contains("version 2"));
     }
 }

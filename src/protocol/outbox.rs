@@ -1,97 +1,156 @@
-//! The frames of a link that the provider has yet to take.
+//! What waits to go to one peer: control frames, and the senders that have data ready.
+//!
+//! Control frames have a queue of their own, so they never wait behind data.
 
 use std::collections::VecDeque;
 
-use zerocopy::IntoBytes;
+use zerocopy::{Immutable, IntoBytes};
 
-use super::frame::Frame;
-use super::ledger::RequestId;
-use super::wire::{HEADER_LEN, Header};
+use super::checkpoints::Outgoing;
+use super::common::Common;
+use super::frame::{Frame, FrameHeader, kind};
+use super::ids::{PeerId, SenderKey};
+use super::table::Id;
+use super::terms::Terms;
 
-/// An emptied outbox keeps at most this much memory: enough for a burst at the default limit.
-const KEPT_CAPACITY: usize = 4 << 20;
-
-/// A byte stream with room for a header before its unsent part, so that a packet is one slice.
-pub(super) struct Outbox {
-    bytes: Vec<u8>,
-    /// Where the unsent part starts. At least [`HEADER_LEN`].
-    start: usize,
-    /// How many bytes the provider has taken since the link was opened.
-    taken: u64,
-    /// Sends that are done once `taken` reaches the given value.
-    sends: VecDeque<(u64, RequestId)>,
+pub(crate) struct Outbox {
+    peer: PeerId,
+    pub terms: Terms,
+    /// Whole frames, encoded.
+    control: Vec<u8>,
+    /// Whether `control` holds more than frames that can wait for the application's next call.
     urgent: bool,
-}
-
-impl Default for Outbox {
-    fn default() -> Self {
-        Self {
-            bytes: vec![0; HEADER_LEN],
-            start: HEADER_LEN,
-            taken: 0,
-            sends: VecDeque::new(),
-            urgent: false,
-        }
-    }
+    /// The senders with eager data, and those with writes. Each queue is served in turn, and
+    /// may name senders that have failed since.
+    pub packing: VecDeque<Id<SenderKey>>,
+    pub writing: VecDeque<Id<SenderKey>>,
+    pub(super) checkpoints: Outgoing,
+    /// Whether the peer is in [`Common::unconfirmed`].
+    listed_unconfirmed: bool,
 }
 
 impl Outbox {
-    pub fn len(&self) -> usize {
-        self.bytes.len() - self.start
+    pub(super) fn new(peer: PeerId, terms: Terms) -> Self {
+        Self {
+            peer,
+            terms,
+            control: Vec::new(),
+            urgent: false,
+            packing: VecDeque::new(),
+            writing: VecDeque::new(),
+            checkpoints: Outgoing::default(),
+            listed_unconfirmed: false,
+        }
     }
 
-    /// Whether it holds more than frames that can wait for company.
+    #[inline]
+    pub fn has_control(&self) -> bool {
+        !self.control.is_empty()
+    }
+
+    #[inline]
     pub fn is_urgent(&self) -> bool {
         self.urgent
     }
 
-    #[inline(always)]
-    pub fn push(&mut self, frame: Frame<'_>) {
-        self.push_lazily(frame);
+    /// Queues a control frame.
+    pub fn push(&mut self, kind: u8, to: u64, body: &(impl IntoBytes + Immutable)) {
+        self.push_lazily(kind, to, body);
         self.urgent = true;
     }
 
-    /// Adds a frame that is not worth a packet before the application's next call.
-    #[inline(always)]
-    pub fn push_lazily(&mut self, frame: Frame<'_>) {
-        frame.encode(&mut self.bytes);
+    /// Queues a control frame that is not worth a packet before the application's next call.
+    pub fn push_lazily(&mut self, kind: u8, to: u64, body: &(impl IntoBytes + Immutable)) {
+        let header = FrameHeader::new(kind, to, size_of_val(body));
+        self.control.extend_from_slice(header.as_bytes());
+        self.control.extend_from_slice(body.as_bytes());
     }
 
-    /// Makes a send complete when the provider has all that was pushed so far.
-    #[inline(always)]
-    pub fn complete_when_taken(&mut self, send: RequestId) {
-        self.sends.push_back((self.taken + self.len() as u64, send));
+    /// Like [`Outbox::push_lazily`], for the first `len` bytes of a frame that has its header.
+    /// Copying all of `frame` takes a few instructions, where copying a part would take a call.
+    #[inline]
+    pub fn push_encoded(&mut self, frame: &(impl IntoBytes + Immutable), len: usize) {
+        let end = self.control.len() + len;
+        self.control.extend_from_slice(frame.as_bytes());
+        self.control.truncate(end);
     }
 
-    /// A packet of `header` and the next `len` bytes.
-    #[inline(always)]
-    pub fn packet(&mut self, header: Header, len: usize) -> &[u8] {
-        let packet = &mut self.bytes[self.start - HEADER_LEN..self.start + len];
-        packet[..HEADER_LEN].copy_from_slice(header.as_bytes());
-        packet
+    /// Makes the queued frames go without waiting for the application's next call.
+    pub fn hurry(&mut self) {
+        self.urgent = self.has_control();
     }
 
-    #[inline(always)]
-    pub fn consume(&mut self, len: usize) {
-        self.start += len;
-        self.taken += len as u64;
-        if self.len() == 0 {
-            self.bytes.truncate(HEADER_LEN);
-            self.bytes.shrink_to(KEPT_CAPACITY);
-            self.start = HEADER_LEN;
-            self.urgent = false;
-        } else if self.start > KEPT_CAPACITY.max(self.len()) {
-            // An outbox that never runs empty must not grow for ever.
-            self.bytes.drain(HEADER_LEN..self.start);
-            self.start = HEADER_LEN;
+    /// Moves as many whole control frames as fit into `room`, and returns their length.
+    #[inline]
+    pub fn take_control(&mut self, room: &mut [u8]) -> usize {
+        let len = self.control.len();
+        let Some(room) = room.get_mut(..len) else {
+            return self.take_some_control(room);
+        };
+        room.copy_from_slice(&self.control);
+        self.control.clear();
+        self.urgent = false;
+        len
+    }
+
+    #[cold]
+    fn take_some_control(&mut self, room: &mut [u8]) -> usize {
+        let (mut rest, mut len) = (&self.control[..room.len()], 0);
+        while Frame::take(&mut rest).is_ok() {
+            len = room.len() - rest.len();
+        }
+        room[..len].copy_from_slice(&self.control[..len]);
+        self.control.drain(..len);
+        len
+    }
+
+    /// Notes that a sender has put a message on the wire. `epoch` is where that sender keeps the
+    /// epoch of its last one.
+    #[inline]
+    pub fn note_message(&mut self, epoch: &mut u64, common: &mut Common) {
+        if *epoch != self.checkpoints.epoch() {
+            *epoch = self.checkpoints.epoch();
+            self.note_first_message(common);
         }
     }
 
-    /// The next send whose bytes are all gone.
-    #[inline(always)]
-    pub fn poll_taken(&mut self) -> Option<RequestId> {
-        let &(end, send) = self.sends.front()?;
-        (end <= self.taken).then(|| self.sends.pop_front())?;
-        Some(send)
+    #[cold]
+    fn note_first_message(&mut self, common: &mut Common) {
+        self.checkpoints.mark_used();
+        if !std::mem::replace(&mut self.listed_unconfirmed, true) {
+            common.unconfirmed.push(self.peer);
+        }
+    }
+
+    /// Notes that the peer was taken out of [`Common::unconfirmed`].
+    pub fn unlist_unconfirmed(&mut self) {
+        self.listed_unconfirmed = false;
+    }
+
+    /// Asks the peer to confirm all that has gone out so far.
+    pub fn request_confirmation(&mut self) {
+        self.checkpoints.hurry();
+        self.push_due_checkpoint();
+    }
+
+    #[cold]
+    pub fn push_due_checkpoint(&mut self) {
+        if let Some(checkpoint) = self.checkpoints.poll() {
+            self.push(kind::CHECKPOINT, 0, &checkpoint);
+        }
+    }
+
+    /// Drops everything that waits.
+    pub fn clear(&mut self) {
+        (self.control, self.packing, self.writing) = Default::default();
+        self.urgent = false;
+    }
+
+    /// Gives back the memory of a burst.
+    pub fn shrink(&mut self) {
+        const KEPT_BYTES: usize = 4096;
+        if self.control.is_empty() {
+            self.control.shrink_to(KEPT_BYTES);
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! The errors with which channels end.
 
+use super::common::Common;
 use super::frame::Reason;
 use super::limits::{MAX_BACKLOG, MAX_OPEN};
 use crate::error::{Error, ErrorKind};
@@ -41,13 +42,19 @@ pub(super) fn to_error(reason: Reason, side: Side, peer: &str) -> Error {
     Error::new(kind, message)
 }
 
-/// Logs a channel's first failure, unless it is an ordinary close or its link has logged it.
-pub(super) fn log(error: &Error) {
-    if matches!(error.kind(), ErrorKind::TooLong | ErrorKind::Refused) {
-        log::warn!("{error}");
+/// Notes a channel's first failure. An ordinary close is not logged, nor a lost peer, which is
+/// logged once for all its channels.
+pub(super) fn note_failure(common: &mut Common, error: &Error, has_requests: bool) {
+    use ErrorKind::*;
+    if matches!(error.kind(), TooLong | Refused) {
+        common.warn(error);
+    }
+    if has_requests || !matches!(error.kind(), Closed | PeerClosed) {
+        common.last_abort = Some(common.now);
     }
 }
 
+#[cold]
 pub(super) fn busy() -> Error {
     // Callers spin on this one, so it is made only once.
     static BUSY: std::sync::LazyLock<Error> = std::sync::LazyLock::new(|| {

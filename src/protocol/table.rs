@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
 use std::ops::{Index, IndexMut};
 
-/// Names an entry of a [`Table`].
+/// Names an entry of a [`Table`]. `T` only tells the ids of different tables apart.
 pub(crate) struct Id<T> {
     /// The generation above the index. One word, so that an id travels in one register.
     bits: u64,
@@ -17,7 +18,7 @@ impl<T> Id<T> {
         self.bits as u32
     }
 
-    pub fn generation(self) -> u32 {
+    fn generation(self) -> u32 {
         (self.bits >> 32) as u32
     }
 
@@ -25,7 +26,7 @@ impl<T> Id<T> {
         self.bits
     }
 
-    pub fn from_bits(bits: u64) -> Self {
+    pub const fn from_bits(bits: u64) -> Self {
         let of = PhantomData;
         Self { bits, of }
     }
@@ -51,6 +52,12 @@ impl<T> PartialEq for Id<T> {
 
 impl<T> Eq for Id<T> {}
 
+impl<T> Hash for Id<T> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.bits.hash(state);
+    }
+}
+
 impl<T> fmt::Debug for Id<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}", self.index(), self.generation())
@@ -63,93 +70,75 @@ struct Entry<T> {
 }
 
 /// Indexing with `[]` is for ids that the caller keeps alive. Ids from the wire go through
-/// [`Table::get`].
-pub(crate) struct Table<T> {
+/// [`Table::get`]. `K` marks the ids.
+pub(crate) struct Table<T, K = T> {
     entries: Vec<Entry<T>>,
     free: Vec<u32>,
+    ids: PhantomData<Id<K>>,
 }
 
-impl<T> Default for Table<T> {
+impl<T, K> Default for Table<T, K> {
     fn default() -> Self {
-        let (entries, free) = Default::default();
-        Self { entries, free }
+        let (entries, free, ids) = Default::default();
+        Self { entries, free, ids }
     }
 }
 
-impl<T> Table<T> {
+impl<T, K> Table<T, K> {
     pub fn len(&self) -> usize {
         self.entries.len() - self.free.len()
     }
 
-    #[inline(always)]
-    pub fn insert(&mut self, value: T) -> Id<T> {
+    /// One more than the highest index in use.
+    pub fn span(&self) -> u32 {
+        self.entries.len() as u32
+    }
+
+    pub fn insert(&mut self, value: T) -> Id<K> {
         self.insert_with(|_| value)
     }
 
-    #[inline(always)]
-    pub fn insert_with(&mut self, make: impl FnOnce(Id<T>) -> T) -> Id<T> {
-        let index = self.free.pop().unwrap_or_else(|| self.grow());
+    pub fn insert_with(&mut self, make: impl FnOnce(Id<K>) -> T) -> Id<K> {
+        let index = self.free.pop().unwrap_or_else(|| {
+            // Most peers have a channel or two, and a vector would start with room for four.
+            self.entries
+                .reserve_exact(usize::from(self.entries.is_empty()));
+            self.entries.push(Entry {
+                generation: 1,
+                value: None,
+            });
+            (self.entries.len() - 1) as u32
+        });
         let entry = &mut self.entries[index as usize];
         let id = Id::new(index, entry.generation);
         entry.value = Some(make(id));
         id
     }
 
-    #[cold]
-    fn grow(&mut self) -> u32 {
-        self.entries.push(Entry {
-            generation: 1,
-            value: None,
-        });
-        // Removal must not allocate.
-        self.free.reserve(self.entries.len());
-        (self.entries.len() - 1) as u32
-    }
-
-    #[inline(always)]
-    pub fn get(&self, id: Id<T>) -> Option<&T> {
+    #[inline]
+    pub fn get(&self, id: Id<K>) -> Option<&T> {
         let entry = self.entries.get(id.index() as usize)?;
         (entry.generation == id.generation()).then_some(entry.value.as_ref()?)
     }
 
-    #[inline(always)]
-    pub fn get_mut(&mut self, id: Id<T>) -> Option<&mut T> {
+    #[inline]
+    pub fn get_mut(&mut self, id: Id<K>) -> Option<&mut T> {
         let entry = self.entries.get_mut(id.index() as usize)?;
         (entry.generation == id.generation()).then_some(entry.value.as_mut()?)
     }
 
-    /// The id of whatever lives at `index` now.
-    #[inline(always)]
-    pub fn id_at(&self, index: u32) -> Option<Id<T>> {
-        let entry = self.entries.get(index as usize)?;
-        (entry.value.is_some()).then_some(Id::new(index, entry.generation))
+    /// Whatever lives at `index` now.
+    #[inline]
+    pub fn at(&mut self, index: u32) -> Option<&mut T> {
+        self.entries.get_mut(index as usize)?.value.as_mut()
     }
 
-    #[inline(always)]
-    pub fn remove(&mut self, id: Id<T>) -> Option<T> {
-        let entry = self.entries.get_mut(id.index() as usize)?;
-        if entry.generation != id.generation() {
-            return None;
-        }
-        let value = entry.value.take()?;
-        entry.generation = entry.generation.wrapping_add(1);
-        self.free.push(id.index());
-        Some(value)
-    }
-
-    /// Like [`Table::remove`] for a live id, without moving the value out.
-    #[inline(always)]
-    pub fn discard(&mut self, id: Id<T>) {
+    pub fn remove(&mut self, id: Id<K>) -> Option<T> {
+        self.get(id)?;
         let entry = &mut self.entries[id.index() as usize];
-        assert!(entry.generation == id.generation(), "{id:?} is not live");
-        entry.value = None;
-        entry.generation = entry.generation.wrapping_add(1);
+        entry.generation = entry.generation.checked_add(1).unwrap_or(1);
         self.free.push(id.index());
-    }
-
-    /// One more than the highest index ever used: the bound for a walk with [`Table::id_at`].
-    pub fn span(&self) -> u32 {
-        self.entries.len() as u32
+        entry.value.take()
     }
 
     pub fn values(&self) -> impl Iterator<Item = &T> {
@@ -160,31 +149,35 @@ impl<T> Table<T> {
         self.entries.iter_mut().filter_map(|e| e.value.as_mut())
     }
 
-    /// The ids of the entries that `wanted` picks, for a walk that changes the table.
-    pub fn select(&self, wanted: impl Fn(&T) -> bool) -> Vec<Id<T>> {
-        let ids = (0..self.span()).filter_map(|index| self.id_at(index));
-        ids.filter(|&id| wanted(&self[id])).collect()
+    /// The ids of all entries, for a walk that changes the table.
+    pub fn ids(&self) -> Vec<Id<K>> {
+        let live = (0..).zip(&self.entries).filter(|(_, e)| e.value.is_some());
+        live.map(|(index, e)| Id::new(index, e.generation))
+            .collect()
     }
 }
 
-impl<T> Index<Id<T>> for Table<T> {
+impl<T, K> Index<Id<K>> for Table<T, K> {
     type Output = T;
 
-    #[inline(always)]
-    fn index(&self, id: Id<T>) -> &T {
-        self.get(id).expect("the id's holder keeps its entry alive")
+    #[inline]
+    fn index(&self, id: Id<K>) -> &T {
+        let value = self.entries[id.index() as usize].value.as_ref();
+        debug_assert!(self.get(id).is_some());
+        value.expect("the id's holder keeps its entry alive")
     }
 }
 
-impl<T> IndexMut<Id<T>> for Table<T> {
-    #[inline(always)]
-    fn index_mut(&mut self, id: Id<T>) -> &mut T {
-        (self.get_mut(id)).expect("the id's holder keeps its entry alive")
+impl<T, K> IndexMut<Id<K>> for Table<T, K> {
+    #[inline]
+    fn index_mut(&mut self, id: Id<K>) -> &mut T {
+        debug_assert!(self.get(id).is_some());
+        (self.at(id.index())).expect("the id's holder keeps its entry alive")
     }
 }
 
 /// Removes an element of a queue, which is nearly always its first.
-#[inline(always)]
+#[inline]
 pub(super) fn take<T>(queue: &mut VecDeque<T>, position: usize) -> Option<T> {
     match position {
         0 => queue.pop_front(),
@@ -198,7 +191,7 @@ mod tests {
 
     #[test]
     fn a_stale_id_misses_the_entry_that_reuses_its_index() {
-        let mut table = Table::default();
+        let mut table = Table::<&str>::default();
         let old = table.insert("old");
         assert_eq!(table.remove(old), Some("old"));
         let new = table.insert("new");

@@ -1,74 +1,97 @@
 //! Packet sequence numbers: what may be sent, and the order of what arrives.
 //!
 //! Numbers are 32 bits wide and wrap. That is sound because a sender is never more than
-//! [`WINDOW`] ahead of what its peer has handled, and the fabric delivers no packet twice.
+//! [`MAX_WINDOW`] ahead of what its peer has handled. A packet that comes twice is dropped.
 
 use std::collections::VecDeque;
 
-use super::limits::WINDOW;
+use super::limits::{MAX_WINDOW, MIN_WINDOW};
+use super::spares::Spares;
 
-/// Just below the wrap, so that every link crosses it at once and no test can miss it.
+/// Just below the wrap, so that every peer crosses it at once and no test can miss it.
 const FIRST_SEQUENCE: u32 = u32::MAX - 15;
 
 pub(super) struct Window {
+    /// How many unacknowledged packets the peer takes.
+    size: u32,
+    /// We acknowledge, with a packet of its own if need be, after this many packets.
+    ack_after: u32,
     next_to_send: u32,
     /// The peer has handled everything before this.
     acknowledged: u32,
     expected: u32,
     /// The value of `expected` that the peer was last told.
     reported: u32,
-    /// Packets that came early. Position 0 is for `expected`.
+    /// Packets that came early. Position 0 is for `expected`. `None` is one that is missing.
     early: VecDeque<Option<Vec<u8>>>,
-    spare: Vec<Vec<u8>>,
 }
 
-impl Default for Window {
-    fn default() -> Self {
+impl Window {
+    /// `own_size` is the window that we offer the peer.
+    pub fn new(own_size: u32) -> Self {
         Self {
+            size: MIN_WINDOW,
+            ack_after: own_size / 2,
             next_to_send: FIRST_SEQUENCE,
             acknowledged: FIRST_SEQUENCE,
             expected: FIRST_SEQUENCE,
             reported: FIRST_SEQUENCE,
             early: VecDeque::new(),
-            spare: Vec::new(),
         }
     }
-}
 
-impl Window {
+    /// Takes the window that the peer offers.
+    pub fn resize(&mut self, size: u32) {
+        self.size = size;
+    }
+
+    #[inline]
     fn outstanding(&self) -> u32 {
         self.next_to_send.wrapping_sub(self.acknowledged)
     }
 
-    pub fn is_open(&self) -> bool {
-        self.outstanding() < WINDOW
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.outstanding() < self.size
     }
 
+    /// The last two places are kept for control frames.
+    #[inline]
+    pub fn has_room_for_data(&self) -> bool {
+        self.outstanding() < self.size - 2
+    }
+
+    #[inline]
     pub fn next_to_send(&self) -> u32 {
         self.next_to_send
     }
 
+    #[inline]
     pub fn expected(&self) -> u32 {
         self.expected
     }
 
-    /// Whether a packet has come ahead of the expected one.
+    /// Whether the expected packet is known to have been sent.
+    #[inline]
     pub fn has_gap(&self) -> bool {
         !self.early.is_empty()
     }
 
-    /// Whether the peer needs an acknowledgement even if no packet is going its way.
+    /// Whether the peer needs an acknowledgement even if no frame is going its way.
+    #[inline]
     pub fn ack_is_due(&self) -> bool {
-        self.expected.wrapping_sub(self.reported) >= WINDOW / 2
+        self.expected.wrapping_sub(self.reported) >= self.ack_after
     }
 
-    /// Notes that a packet with an `ack` went out.
-    pub fn handle_sent(&mut self, sequenced: bool) {
-        self.next_to_send = self.next_to_send.wrapping_add(sequenced.into());
+    /// Notes that a packet went out. Each has an `ack`.
+    #[inline]
+    pub fn handle_sent(&mut self, has_frames: bool) {
+        self.next_to_send = self.next_to_send.wrapping_add(has_frames.into());
         self.reported = self.expected;
     }
 
     /// Acknowledgements arrive in any order; old ones are ignored.
+    #[inline]
     pub fn handle_ack(&mut self, ack: u32) {
         if ack.wrapping_sub(self.acknowledged) <= self.outstanding() {
             self.acknowledged = ack;
@@ -76,36 +99,49 @@ impl Window {
     }
 
     /// Moves past the expected packet, which the caller handles.
+    #[inline]
     pub fn advance(&mut self) {
         self.expected = self.expected.wrapping_add(1);
         self.early.pop_front();
     }
 
-    /// Keeps a copy of a packet until its turn. False if it is outside the window or a repeat.
-    pub fn hold(&mut self, sequence: u32, body: &[u8]) -> bool {
-        let position = sequence.wrapping_sub(self.expected) as usize;
-        if position >= WINDOW as usize || matches!(self.early.get(position), Some(Some(_))) {
-            return false;
+    /// Notes that the peer has sent every packet before `sequence`.
+    pub fn expect_up_to(&mut self, sequence: u32) {
+        let count = sequence.wrapping_sub(self.expected) as usize;
+        if (self.early.len()..=MAX_WINDOW as usize).contains(&count) {
+            self.early.resize(count, None);
         }
-        if self.early.len() <= position {
-            self.early.resize(position + 1, None);
-        }
-        let mut copy = self.spare.pop().unwrap_or_default();
-        copy.clear();
-        copy.extend_from_slice(body);
-        self.early[position] = Some(copy);
-        true
     }
 
-    /// The held packet whose turn has come. Give it back with [`Window::recycle`].
+    /// Keeps a copy of a packet until its turn. False if it is outside the window or a repeat.
+    pub fn hold(&mut self, sequence: u32, body: &[u8], spares: &mut Spares) -> bool {
+        self.expect_up_to(sequence.wrapping_add(1));
+        let place = self
+            .early
+            .get_mut(sequence.wrapping_sub(self.expected) as usize);
+        place.is_some_and(|place| {
+            place.is_none() && {
+                *place = spares.copy(body, body.len());
+                place.is_some()
+            }
+        })
+    }
+
+    /// The held packet whose turn has come.
     pub fn poll_held(&mut self) -> Option<Vec<u8>> {
         let body = self.early.front_mut()?.take()?;
         self.advance();
         Some(body)
     }
 
-    pub fn recycle(&mut self, body: Vec<u8>) {
-        self.spare.push(body);
+    /// Drops what is held, and acknowledges no more.
+    pub fn stop(&mut self) {
+        (self.early, self.reported) = (VecDeque::new(), self.expected);
+    }
+
+    /// Gives back the memory of a burst.
+    pub fn shrink(&mut self) {
+        self.early.shrink_to(16);
     }
 }
 
@@ -115,38 +151,44 @@ mod tests {
 
     #[test]
     fn a_full_window_in_reverse_comes_out_in_order_across_the_wrap() {
-        let mut window = Window::default();
-        for offset in (0..WINDOW).rev() {
+        let (mut window, spares) = (Window::new(MAX_WINDOW), &mut Spares::default());
+        for offset in (0..MAX_WINDOW).rev() {
             assert_eq!(window.poll_held(), None);
-            assert!(window.hold(FIRST_SEQUENCE.wrapping_add(offset), &offset.to_le_bytes()));
+            let sequence = FIRST_SEQUENCE.wrapping_add(offset);
+            assert!(window.hold(sequence, &offset.to_le_bytes(), spares));
         }
-        for offset in 0..WINDOW {
+        for offset in 0..MAX_WINDOW {
             assert_eq!(window.poll_held().unwrap(), offset.to_le_bytes());
         }
-        assert!(window.expected() < FIRST_SEQUENCE);
+        assert!(window.expected() < FIRST_SEQUENCE && !window.has_gap());
     }
 
     #[test]
     fn repeats_and_packets_outside_the_window_are_refused() {
-        let mut window = Window::default();
-        assert!(window.hold(FIRST_SEQUENCE + 1, b""));
-        assert!(!window.hold(FIRST_SEQUENCE + 1, b""));
-        assert!(!window.hold(FIRST_SEQUENCE - 1, b""));
-        assert!(!window.hold(FIRST_SEQUENCE.wrapping_add(WINDOW), b""));
+        let (mut window, spares) = (Window::new(MAX_WINDOW), &mut Spares::default());
+        assert!(window.hold(FIRST_SEQUENCE + 1, b"", spares));
+        assert!(!window.hold(FIRST_SEQUENCE + 1, b"", spares));
+        assert!(!window.hold(FIRST_SEQUENCE - 1, b"", spares));
+        assert!(!window.hold(FIRST_SEQUENCE.wrapping_add(MAX_WINDOW), b"", spares));
     }
 
     #[test]
     fn only_a_fresh_ack_opens_a_full_window() {
-        let mut window = Window::default();
-        for _ in 0..WINDOW {
-            assert!(window.is_open());
+        let mut window = Window::new(MAX_WINDOW);
+        window.resize(MAX_WINDOW);
+        for sent in 0..MAX_WINDOW {
+            assert!(window.has_room());
+            assert_eq!(window.has_room_for_data(), sent < MAX_WINDOW - 2);
             window.handle_sent(true);
         }
-        for ignored in [FIRST_SEQUENCE - 1, FIRST_SEQUENCE.wrapping_add(WINDOW + 1)] {
+        for ignored in [
+            FIRST_SEQUENCE - 1,
+            FIRST_SEQUENCE.wrapping_add(MAX_WINDOW + 1),
+        ] {
             window.handle_ack(ignored);
-            assert!(!window.is_open());
+            assert!(!window.has_room());
         }
         window.handle_ack(FIRST_SEQUENCE + 1);
-        assert!(window.is_open());
+        assert!(window.has_room());
     }
 }

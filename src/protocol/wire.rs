@@ -3,10 +3,10 @@
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::limits::MAX_RAILS;
+use super::limits::{CONTROL_PACKET_SIZE, MAX_RAILS, MAX_WINDOW, MIN_WINDOW};
 
 /// The version of everything that peers exchange: handles, packets, frames and CQ data.
-pub(crate) const WIRE_VERSION: u8 = 1;
+pub(crate) const WIRE_VERSION: u8 = 2;
 
 /// Defines structs that any bytes of the right length are a value of.
 macro_rules! wire_structs {
@@ -27,26 +27,31 @@ wire_structs! {
     Header {
         version: u8,
         kind: u8,
-        reserved: U16,
-        /// The index of the link at the receiving engine.
-        link: U32,
-        /// That link's nonce. In a hello, the receiving engine's id.
+        /// In a heartbeat, the heartbeat interval in milliseconds that its sender asks for.
+        interval_millis: U16,
+        /// The index under which the receiving engine knows the sending one.
+        peer: U32,
+        /// The nonce that the receiving engine gave the sending one. In a hello, the receiving
+        /// engine's id.
         nonce: U64,
+        /// In a packet with no frames, the number that the next packet with frames will have.
         sequence: U32,
         /// The next sequence number that the packet's sender expects.
         ack: U32,
     }
 
-    /// Opens a link, or answers the packet that did.
+    /// Introduces an engine to a peer, or answers the peer's hello.
     Hello {
         engine: U64,
         /// What to put in the headers of packets to the hello's sender.
-        link: U32,
+        peer: U32,
         nonce: U64,
         /// The nonce of the hello that this one answers, or 0.
         reply_to: U64,
         /// The size of the sender's receive buffers.
         packet_size: U32,
+        /// How many unacknowledged packets the sender takes.
+        window: U16,
         /// The sender's peer timeout. 0 is none.
         timeout_millis: U32,
         /// Whether the sender can use remote CQ data.
@@ -77,17 +82,32 @@ pub(crate) const HEADER_LEN: usize = size_of::<Header>();
 /// The values of [`Header::kind`].
 pub(super) mod kind {
     pub const HELLO: u8 = 1;
-    /// The next bytes of the link's stream of frames. The only kind with a sequence number.
-    pub const STREAM: u8 = 2;
-    /// Only the `ack`.
-    pub const ACK: u8 = 3;
-    /// The sender has given the link up.
+    /// Whole frames. The only kind that takes a sequence number.
+    pub const FRAMES: u8 = 2;
+    /// Only a header: a sign of life on its rail, and an acknowledgement.
+    pub const HEARTBEAT: u8 = 3;
+    /// The packet's sender has failed us as a peer.
     pub const ABORT: u8 = 4;
 }
 
 /// As much of `bytes` as fits, followed by zeroes.
 fn padded<const N: usize>(bytes: &[u8]) -> [u8; N] {
     std::array::from_fn(|index| bytes.get(index).copied().unwrap_or(0))
+}
+
+impl Hello {
+    /// The sender's address on each of its rails.
+    pub fn addresses(&self) -> &[Address] {
+        self.addresses.get(..self.rails.into()).unwrap_or_default()
+    }
+
+    pub fn is_valid(&self) -> bool {
+        self.nonce != 0
+            && !self.addresses().is_empty()
+            && self.addresses().iter().all(Address::is_valid)
+            && self.packet_size.get() as usize >= CONTROL_PACKET_SIZE
+            && (MIN_WINDOW..=MAX_WINDOW).contains(&self.window.get().into())
+    }
 }
 
 impl Identity {
@@ -127,58 +147,97 @@ impl Address {
     }
 }
 
-/// Names an advertised buffer at its engine: a slot's index and the low bits of its generation.
+/// Names an advertised buffer at its engine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Token(pub u32);
+pub(crate) struct Token(u32);
 
 impl Token {
-    const INDEX_BITS: u32 = 20;
-    const BITS: u32 = 27;
-    pub const MAX_SLOTS: usize = 1 << Self::INDEX_BITS;
+    pub const BITS: u32 = 26;
 
-    pub fn new(index: u32, generation: u32) -> Self {
-        Self::from_low_bits(generation << Self::INDEX_BITS | index)
-    }
-
-    fn from_low_bits(bits: u32) -> Self {
+    /// Keeps the low [`Token::BITS`] bits.
+    pub fn new(bits: u32) -> Self {
         Self(bits & ((1 << Self::BITS) - 1))
     }
 
-    pub fn index(self) -> u32 {
-        self.0 & ((1 << Self::INDEX_BITS) - 1)
+    pub fn bits(self) -> u32 {
+        self.0
     }
 }
 
-/// What the 32 bits of a write's remote CQ data say.
+/// What one write holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct WriteData {
-    pub token: Token,
-    /// How many writes make up the message.
-    pub pieces: usize,
-    /// How many messages of equal length this write holds, for buffers posted in a row.
-    pub messages: usize,
-    /// Whether a `Reserve` frame was sent for the message. The write may overtake it.
-    pub reserved: bool,
+pub(crate) enum Contents {
+    /// One whole message.
+    Message,
+    /// From 2 to 4 whole messages of equal length, for buffers that were posted in a row.
+    Messages(u8),
+    /// A piece of a message of 2 to 4 pieces. The index lets a receiver ignore a resent piece.
+    Piece { index: u8, count: u8 },
 }
 
-impl WriteData {
-    /// The most pieces, and the most messages, that two bits can tell.
+impl Contents {
+    /// The most messages in a write, and the most pieces of a message, that CQ data can count.
     pub const MAX_COUNT: usize = 4;
 
-    pub fn to_bits(self) -> u32 {
-        let (pieces, messages) = (self.pieces as u32 - 1, self.messages as u32 - 1);
-        let flags = pieces << 3 | messages << 1 | u32::from(self.reserved);
-        flags << Token::BITS | Token::from_low_bits(self.token.0).0
+    fn code(self) -> u32 {
+        u32::from(match self {
+            Self::Message => 0,
+            Self::Messages(count) => count - 1,
+            Self::Piece { index, count } => count * (count - 1) / 2 + 3 + index,
+        })
     }
 
-    pub fn from_bits(bits: u32) -> Self {
-        let flags = (bits >> Token::BITS) as usize;
-        Self {
-            token: Token::from_low_bits(bits),
-            pieces: (flags >> 3) + 1,
-            messages: (flags >> 1 & 3) + 1,
-            reserved: flags & 1 == 1,
-        }
+    fn from_code(code: u32) -> Option<Self> {
+        let piece = |count, first| Self::Piece {
+            index: code as u8 - first,
+            count,
+        };
+        Some(match code {
+            0 => Self::Message,
+            1..4 => Self::Messages(code as u8 + 1),
+            4..6 => piece(2, 4),
+            6..9 => piece(3, 6),
+            9..13 => piece(4, 9),
+            _ => return None,
+        })
+    }
+}
+
+/// The 32 bits of a write's remote CQ data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct WriteData(pub u32);
+
+impl WriteData {
+    const RESERVED: u32 = 1 << Token::BITS;
+    const ODD_EPOCH: u32 = Self::RESERVED << 1;
+    const CONTENTS_SHIFT: u32 = Token::BITS + 2;
+
+    pub fn new(token: Token, reserved: bool) -> Self {
+        Self(token.0 | if reserved { Self::RESERVED } else { 0 })
+    }
+
+    /// Adds what is only known when a write is posted.
+    pub fn with(self, contents: Contents, epoch: u64) -> Self {
+        let epoch = if epoch % 2 == 1 { Self::ODD_EPOCH } else { 0 };
+        Self(self.0 | epoch | contents.code() << Self::CONTENTS_SHIFT)
+    }
+
+    pub fn token(self) -> Token {
+        Token::new(self.0)
+    }
+
+    /// Whether a `Reserve` frame was sent for the message. The write may overtake that frame.
+    pub fn is_reserved(self) -> bool {
+        self.0 & Self::RESERVED != 0
+    }
+
+    /// The lowest bit of the epoch in which the write was posted.
+    pub fn epoch_parity(self) -> usize {
+        usize::from(self.0 & Self::ODD_EPOCH != 0)
+    }
+
+    pub fn contents(self) -> Option<Contents> {
+        Contents::from_code(self.0 >> Self::CONTENTS_SHIFT)
     }
 }
 
@@ -188,10 +247,11 @@ mod tests {
 
     proptest::proptest! {
         #[test]
-        fn every_bit_of_write_data_survives(bits: u32) {
-            let data = WriteData::from_bits(bits);
-            assert!(data.pieces <= WriteData::MAX_COUNT && data.messages <= WriteData::MAX_COUNT);
-            assert_eq!(data.to_bits(), bits);
+        fn every_bit_of_write_data_survives(bits in 0_u32..13 << WriteData::CONTENTS_SHIFT) {
+            let data = WriteData(bits);
+            let rebuilt = WriteData::new(data.token(), data.is_reserved())
+                .with(data.contents().unwrap(), data.epoch_parity() as u64);
+            assert_eq!(rebuilt, data);
         }
     }
 

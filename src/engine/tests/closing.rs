@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use super::cluster::{Channel, Cluster, Options};
+use super::cluster::{Channel, Cluster, Options, TICK};
 use super::requests::{Request, device, host};
 use super::{LARGE, LIMIT, assert_error, on_every_provider};
 use crate::error::ErrorKind;
 use crate::fabric::simulated::{Profile, Weather};
+use crate::protocol::close::Wait;
 
 const HUGE: usize = 1 << 20;
 
@@ -42,8 +43,8 @@ fn a_send_buffer_may_be_freed_right_after_its_deregistration() {
 
 #[test]
 fn closing_either_end_ends_the_requests_of_both() {
-    at_every_stage(|cluster, channel, _, _| cluster.core(0).close_sender(channel.sender));
-    at_every_stage(|cluster, channel, _, _| cluster.core(1).close_receiver(channel.receiver));
+    at_every_stage(|cluster, channel, _, _| cluster.close_sender(0, channel.sender));
+    at_every_stage(|cluster, channel, _, _| cluster.close_receiver(1, channel.receiver));
 }
 
 #[test]
@@ -62,15 +63,21 @@ fn a_send_after_the_receive_was_aborted_fails_and_writes_nothing() {
 }
 
 #[test]
-fn a_writer_that_is_cut_off_costs_the_engine_but_never_the_memory() {
+fn a_writer_that_is_cut_off_may_cost_the_engine_but_never_the_memory() {
     on_every_provider(&[0], |cluster, channel, _| {
+        let keys_fence = cluster
+            .core(1)
+            .network
+            .rails
+            .capabilities
+            .deregistration_fences;
         let receive = cluster.recv(channel, host(HUGE));
         cluster.settle();
         cluster.send(channel, 0, host(HUGE));
         cluster.core(0).poll();
         cluster.network.cut(0, 1, None);
         cluster.abort(receive);
-        assert!(cluster.is_closed(1) && cluster.now <= Duration::from_secs(2));
+        assert!(cluster.is_closed(1) != keys_fence && cluster.now <= Duration::from_secs(2));
         cluster.network.mend();
         cluster.run_for(Duration::from_secs(2));
         assert_error(
@@ -149,7 +156,7 @@ fn closing_an_engine_fails_its_requests_and_frees_their_memory() {
 }
 
 #[test]
-fn a_stopped_peer_delays_a_close_for_a_bounded_time_even_with_no_timeout() {
+fn a_stopped_peer_delays_an_abort_for_a_bounded_time_even_with_no_timeout() {
     let options = Options {
         timeout: None,
         ..Options::limit(LIMIT)
@@ -157,10 +164,71 @@ fn a_stopped_peer_delays_a_close_for_a_bounded_time_even_with_no_timeout() {
     let (mut cluster, channel) = Cluster::pair(Profile::tcp(), options);
     cluster.hosts[1].stopped = true;
     cluster.send(channel, 0, host(8));
-    cluster.core(0).close_sender(channel.sender);
-    assert!(cluster.core(0).close_pending(channel.sender));
+    cluster.send(channel, 1, host(LARGE));
     let bound = Duration::from_secs(2);
-    cluster.run_until(bound, |c| !c.core(0).close_pending(channel.sender));
+    assert!((Duration::from_secs(1)..=bound).contains(&cluster.drop_sender(0, channel.sender)));
     cluster.shut_down(0);
     assert!(cluster.now <= bound);
+}
+
+/// A sender on tcp with a completed send that its paused receiver has not confirmed.
+fn with_paused_receiver() -> (Cluster, Channel) {
+    let options = Options {
+        timeout: Some(Duration::from_secs(30)),
+        ..Options::limit(LIMIT)
+    };
+    let (mut cluster, channel) = Cluster::pair(Profile::tcp(), options);
+    cluster.settle();
+    cluster.network.set_weather(Weather::CALM);
+    cluster.hosts[1].stopped = true;
+    let send = cluster.send(channel, 0, host(8));
+    cluster.wait(send).unwrap();
+    (cluster, channel)
+}
+
+#[test]
+fn an_orderly_close_waits_for_a_paused_receiver() {
+    let (mut cluster, channel) = with_paused_receiver();
+    let closed = cluster.core(0).close_sender(channel.sender);
+    cluster.run_for(Duration::from_secs(10));
+    assert_eq!(cluster.core(0).sender_wait(closed), Wait::Patient);
+    cluster.hosts[1].stopped = false;
+    cluster.run_until(TICK, |it| it.core(0).sender_wait(closed) == Wait::Over);
+    cluster.core(0).stop_waiting_for(closed);
+    cluster.shut_down(0);
+    let receive = cluster.recv(channel, host(8));
+    cluster.expect(receive, 0, 8);
+    assert_eq!(cluster.warnings(0), [""; 0]);
+}
+
+#[test]
+fn a_close_with_a_request_open_is_quick_and_warns_of_what_may_be_lost() {
+    let (mut cluster, channel) = with_paused_receiver();
+    cluster.send(channel, 1, host(LARGE));
+    assert!(cluster.drop_sender(0, channel.sender) <= Duration::from_secs(2));
+    let warnings = cluster.warnings(0);
+    assert!(matches!(&warnings[..], [it] if it.contains("may not have arrived")));
+}
+
+#[test]
+fn only_a_recent_error_elsewhere_makes_a_close_an_abort() {
+    for (age, wait) in [(0, Wait::Over), (100, Wait::Patient)] {
+        let options = Options {
+            timeout: Some(Duration::from_secs(30)),
+            ..Options::limit(LIMIT)
+        };
+        let (mut cluster, channel) = Cluster::pair(Profile::tcp(), options);
+        let failing = cluster.connect(1, 0);
+        let too_short = cluster.recv(failing, host(1));
+        cluster.send(failing, 0, host(2));
+        cluster.wait(too_short).unwrap_err();
+        cluster.run_for(Duration::from_secs(age));
+        cluster.network.set_weather(Weather::CALM);
+        cluster.hosts[1].stopped = true;
+        let send = cluster.send(channel, 0, host(8));
+        cluster.wait(send).unwrap();
+        let closed = cluster.core(0).close_sender(channel.sender);
+        cluster.run_for(Duration::from_secs(2));
+        assert_eq!(cluster.core(0).sender_wait(closed), wait);
+    }
 }

@@ -3,10 +3,13 @@
 use std::time::Duration;
 
 use super::requests::Record;
-use crate::engine::core::{Core, MemoryId, Settings};
+use crate::engine::core::{Caller, Core, Settings};
 use crate::error::{Error, ErrorKind};
 use crate::fabric::simulated::{Network, Profile, Simulated, Weather};
-use crate::protocol::{Handle, Identity, ListenerId, ReceiverId, SenderId};
+use crate::protocol::close::Wait;
+use crate::protocol::{
+    Handle, Identity, ListenerId, Notice, ReceiverId, RecvChannel, RegionId, SendChannel, SenderId,
+};
 use crate::stats::ChannelStats;
 
 pub(super) const TICK: Duration = Duration::from_millis(200);
@@ -21,12 +24,13 @@ const MAX_ROUNDS: usize = 1 << 20;
 /// An engine that backs off from a refusing peer tries again within this many rounds.
 const BACKOFF_ROUNDS: usize = 4;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub(super) struct Options {
     pub limit: usize,
     pub rails: usize,
     pub timeout: Option<Duration>,
     pub force_write_done: bool,
+    pub caller: Caller,
 }
 
 impl Options {
@@ -36,6 +40,7 @@ impl Options {
             rails: 1,
             timeout: Some(TIMEOUT),
             force_write_done: false,
+            caller: Caller::Program,
         }
     }
 
@@ -60,10 +65,18 @@ pub(super) struct Channel {
     pub receiver: ReceiverId,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum End {
+    Sender(SenderId),
+    Receiver(ReceiverId),
+}
+
 /// The engines come first, so that they close before their memory is freed.
 pub(super) struct Cluster {
     pub hosts: Vec<Host>,
     pub records: Vec<Record>,
+    /// The ends that are closed and not yet forgotten, with their hosts.
+    closed: Vec<(usize, End)>,
     pub network: Network,
     pub now: Duration,
     quiet_rounds: usize,
@@ -74,6 +87,7 @@ impl Cluster {
         Self {
             hosts: Vec::new(),
             records: Vec::new(),
+            closed: Vec::new(),
             network: Network::new(seed, profile, weather),
             now: Duration::ZERO,
             quiet_rounds: 0,
@@ -96,13 +110,17 @@ impl Cluster {
             eager_max_size: options.limit,
             peer_timeout: options.timeout,
             force_write_done: options.force_write_done,
+            caller: options.caller,
+            device_names: (0..options.rails)
+                .map(|rail| format!("nic{rail}"))
+                .collect(),
             profile: host == 1,
             identity: Identity::new(&format!("host{host}"), 100 + number, 1 + number % 2),
             random: [0xe0 + host as u64, (1 + host as u64) << 40],
         };
         let rails = (0..options.rails).map(|_| Simulated::open(&self.network, host));
-        let mut core = Core::new(rails.collect(), &settings).unwrap();
-        let (listener, handle) = core.protocol.listen(0x11 + host as u64).unwrap();
+        let mut core = Core::new(rails.collect(), settings).unwrap();
+        let (listener, handle) = core.common.listen(0x11 + host as u64).unwrap();
         self.hosts.push(Host {
             core,
             stopped: false,
@@ -122,14 +140,14 @@ impl Cluster {
     }
 
     pub fn wait_connected(&mut self, from: usize, sender: SenderId) -> Result<(), Error> {
-        let state = |cluster: &mut Self| cluster.core(from).protocol.sender(sender).is_connected();
+        let state = |cluster: &mut Self| cluster.sender(from, sender).is_connected();
         self.run_until(2 * TIMEOUT, |cluster| !matches!(state(cluster), Ok(false)));
         state(self).map(drop)
     }
 
     pub fn accept(&mut self, host: usize) -> Option<ReceiverId> {
         let Host { core, listener, .. } = &mut self.hosts[host];
-        core.protocol.accept(*listener).unwrap()
+        core.common.listeners.accept(*listener)
     }
 
     pub fn connect(&mut self, from: usize, to: usize) -> Channel {
@@ -149,19 +167,70 @@ impl Cluster {
         }
     }
 
+    pub fn sender(&mut self, host: usize, id: SenderId) -> &mut SendChannel {
+        &mut self.core(host).peers.table[id.peer].channels.senders[id.entry]
+    }
+
+    pub fn receiver(&mut self, host: usize, id: ReceiverId) -> &RecvChannel {
+        &self.core(host).peers.table[id.peer].channels.receivers[id.entry]
+    }
+
+    /// Closes a sender without a wait. As in the public API, it is forgotten with its last request.
+    pub fn close_sender(&mut self, host: usize, id: SenderId) {
+        self.core(host).close_sender(id);
+        self.closed.push((host, End::Sender(id)));
+        self.forget_closed();
+    }
+
+    pub fn close_receiver(&mut self, host: usize, id: ReceiverId) {
+        self.core(host).close_receiver(id);
+        self.closed.push((host, End::Receiver(id)));
+        self.forget_closed();
+    }
+
+    /// Closes a sender as dropping it does, and returns how long that waited.
+    pub fn drop_sender(&mut self, host: usize, id: SenderId) -> Duration {
+        let (closed, start) = (self.core(host).close_sender(id), self.now);
+        self.run(LONGEST_CLOSE, |c| {
+            c.core(host).sender_wait(closed) == Wait::Over
+        });
+        self.core(host).stop_waiting_for(closed);
+        self.closed.push((host, End::Sender(id)));
+        self.forget_closed();
+        self.now - start
+    }
+
+    pub(super) fn forget_closed(&mut self) {
+        let is_unused = |end: &mut _| !self.records.iter().any(|record| record.holds(*end));
+        for (host, end) in self.closed.extract_if(.., is_unused) {
+            match end {
+                End::Sender(id) => self.hosts[host].core.forget_sender(id),
+                End::Receiver(id) => self.hosts[host].core.forget_receiver(id),
+            }
+        }
+    }
+
     pub fn close(&mut self, channel: Channel) {
-        self.core(channel.from).close_sender(channel.sender);
-        self.core(channel.to).close_receiver(channel.receiver);
+        self.close_sender(channel.from, channel.sender);
+        self.close_receiver(channel.to, channel.receiver);
     }
 
     pub fn sent(&mut self, channel: Channel) -> ChannelStats {
-        let protocol = &mut self.core(channel.from).protocol;
-        protocol.sender(channel.sender).stats()
+        self.sender(channel.from, channel.sender).stats()
     }
 
     pub fn received(&mut self, channel: Channel) -> ChannelStats {
-        let protocol = &self.core(channel.to).protocol;
-        protocol.receiver(channel.receiver).stats()
+        self.receiver(channel.to, channel.receiver).stats()
+    }
+
+    /// What a host would have logged as warnings since the last call.
+    pub fn warnings(&mut self, host: usize) -> Vec<String> {
+        let notices = self.core(host).common.notices.drain(..);
+        (notices.filter_map(|notice| match notice {
+            Notice::Warning(error) => Some(error.to_string()),
+            Notice::Detail(_) => None,
+        }))
+        .collect()
     }
 
     fn running(&mut self) -> impl Iterator<Item = &mut Core<Simulated>> {
@@ -187,7 +256,10 @@ impl Cluster {
     pub fn tick(&mut self, elapsed: Duration) {
         self.now += elapsed;
         self.quiet_rounds = 0;
-        self.running().for_each(|core| core.tick(elapsed));
+        for core in self.running() {
+            core.tick(elapsed);
+            while core.run_timers() {}
+        }
     }
 
     /// Polls until all that can be delivered has been. No time passes, so no heartbeat can
@@ -224,7 +296,7 @@ impl Cluster {
     }
 
     pub fn is_closed(&self, host: usize) -> bool {
-        self.hosts[host].core.protocol.check_open().is_err()
+        self.hosts[host].core.common.check_open().is_err()
     }
 
     /// Ends a process with no word to anyone.
@@ -237,14 +309,19 @@ impl Cluster {
     pub fn shut_down(&mut self, host: usize) {
         let error = Error::new(ErrorKind::Closed, "the engine is closed");
         self.core(host).begin_shutdown(&error);
-        self.run(LONGEST_CLOSE, |c| !c.core(host).shutdown_pending());
+        self.run(LONGEST_CLOSE, |c| {
+            c.core(host).shutdown_wait() == Wait::Over
+        });
         self.core(host).finish_shutdown();
     }
 
     /// Ends a registration as dropping a `Region` does, last resort included.
-    pub fn deregister(&mut self, host: usize, id: MemoryId) {
-        self.core(host).retire(id);
-        self.run(LONGEST_CLOSE, |c| !c.core(host).abort_pending(id));
+    pub fn deregister(&mut self, host: usize, id: RegionId) {
+        let withdrawal = self.core(host).withdraw(id);
+        self.run(LONGEST_CLOSE, |c| {
+            c.core(host).withdrawal_wait(&withdrawal) == Wait::Over
+        });
+        self.core(host).fence_region(id, true);
         if self.core(host).is_registered(id) {
             self.shut_down(host);
         }

@@ -41,7 +41,7 @@ fn a_closed_listener_refuses_even_when_its_id_is_in_use_again() {
     on_every_provider(&[LIMIT], |cluster, channel, _| {
         let listener = cluster.hosts[1].listener;
         cluster.core(1).close_listener(listener);
-        cluster.core(1).protocol.listen(5).unwrap();
+        cluster.core(1).common.listen(5).unwrap();
         let sender = cluster.start_connecting(0, 1);
         assert_error(
             cluster.wait_connected(0, sender).err(),
@@ -91,21 +91,14 @@ fn a_peer_may_abandon_any_step_of_opening_or_closing() {
             let (mut closed, mut over) = (false, false);
             for _ in 0..last_round {
                 over = !cluster.poll() && closed;
-                if !closed
-                    && cluster
-                        .core(from)
-                        .protocol
-                        .sender(sender)
-                        .is_connected()
-                        .unwrap()
-                {
-                    cluster.core(from).close_sender(sender);
+                if !closed && cluster.sender(from, sender).is_connected().unwrap() {
+                    cluster.close_sender(from, sender);
                     closed = true;
                 }
             }
             cluster.kill(victim);
             if !closed {
-                cluster.core(from).close_sender(sender);
+                cluster.close_sender(from, sender);
             }
             let (survivor, listener) = (1 - victim, cluster.hosts[to].listener);
             cluster.core(to).close_listener(listener);
@@ -124,9 +117,9 @@ fn a_lost_peer_leaves_no_link_or_address_behind() {
         let (mut cluster, channel) = Cluster::pair(profile, Options::limit(0).rails(2));
         cluster.exchange(channel, host(LARGE), host(LARGE));
         cluster.kill(1);
-        cluster.core(0).close_sender(channel.sender);
+        cluster.close_sender(0, channel.sender);
         cluster.run_for(3 * TIMEOUT);
-        assert_eq!(cluster.core(0).protocol.links().len(), 0);
+        assert_eq!(cluster.core(0).peers.table.len(), 0);
         assert!(
             cluster
                 .network
@@ -158,7 +151,7 @@ fn ten_thousand_connections_reuse_their_ids() {
     cluster.close(first);
     for _ in 0..10_000 {
         let channel = cluster.connect(0, 1);
-        assert!(channel.sender.index() < 4 && channel.receiver.index() < 4);
+        assert!(channel.sender.entry.index() < 4 && channel.receiver.entry.index() < 4);
         cluster.close(channel);
     }
     cluster.settle();
@@ -192,6 +185,6 @@ fn a_lost_hello_or_answer_is_made_up_for() {
             cluster.exchange(channel, host(LARGE), host(LARGE));
         }
         assert!(cluster.now > Duration::ZERO, "nothing had to be repeated");
-        assert_eq!(cluster.core(0).protocol.links().len(), 1);
+        assert_eq!(cluster.core(0).peers.table.len(), 1);
     }
 }

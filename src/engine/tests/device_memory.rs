@@ -1,13 +1,12 @@
 //! Device memory. Any touch by the CPU would end the test process with a segmentation fault.
 
 use super::cluster::{Cluster, Options};
-use super::requests::{device, host, payload};
+use super::requests::{device, host, payload, sizes_if_done};
 use super::{LARGE, LIMIT, assert_error};
-use crate::engine::core::Range;
 use crate::error::ErrorKind;
 use crate::fabric::simulated::{Fault, Memory, Profile, Weather};
 use crate::fabric::{Access, MemoryKind};
-use crate::protocol::Status;
+use crate::protocol::Range;
 
 fn profiles() -> impl Iterator<Item = Profile> {
     let all = Profile::ALL.into_iter().map(|profile| profile());
@@ -15,17 +14,16 @@ fn profiles() -> impl Iterator<Item = Profile> {
 }
 
 #[test]
-fn an_eager_message_is_placed_by_a_loopback_write_whenever_it_arrives() {
+fn an_eager_message_that_comes_before_its_buffer_is_placed_by_a_loopback_write() {
     for profile in profiles() {
         let (mut cluster, channel) = Cluster::pair(profile, Options::limit(LARGE));
         for len in [1, LIMIT, LARGE] {
             let before = cluster.network.usage(1)[0].written_bytes;
-            cluster.exchange(channel, host(len), device(len + 1));
             cluster.send(channel, 0, host(len));
             cluster.settle();
             let receive = cluster.recv(channel, device(len));
             cluster.expect(receive, 0, len);
-            assert_eq!(cluster.network.usage(1)[0].written_bytes - before, 2 * len);
+            assert_eq!(cluster.network.usage(1)[0].written_bytes - before, len);
         }
         let usage = cluster.network.usage(1)[0];
         assert_eq!(usage.loopback_writes, usage.writes);
@@ -34,17 +32,43 @@ fn an_eager_message_is_placed_by_a_loopback_write_whenever_it_arrives() {
 }
 
 #[test]
-fn a_send_from_the_device_goes_by_rendezvous_unless_it_is_empty() {
+fn a_send_from_the_device_within_the_limit_completes_with_no_receive_posted() {
+    for profile in profiles() {
+        let is_direct = profile.capabilities.sends_device_payloads;
+        let (mut cluster, channel) = Cluster::pair(profile, Options::limit(LARGE));
+        let lens = [0, 1, LIMIT, LARGE];
+        for (number, len) in lens.into_iter().enumerate() {
+            let send = cluster.send(channel, number, device(len));
+            cluster.wait(send).unwrap();
+        }
+        let over = cluster.send(channel, 0, device(LARGE + 1));
+        cluster.settle();
+        assert!(cluster.test(over).is_none());
+        for (number, len) in lens.into_iter().enumerate() {
+            let receive = cluster.recv(channel, [host, device][number % 2](LARGE));
+            cluster.expect(receive, number, len);
+        }
+        assert_eq!(cluster.sent(channel).eager_messages, 4);
+        assert_eq!(cluster.network.usage(0)[0].reads == 0, is_direct);
+    }
+}
+
+#[test]
+fn a_message_whose_buffer_is_advertised_is_one_write_if_either_end_is_on_the_device() {
     for (profile, limit) in profiles().flat_map(|p| [(p.clone(), 0), (p, LIMIT)]) {
         let (mut cluster, channel) = Cluster::pair(profile, Options::limit(limit));
-        for len in [0, 1, LIMIT, LARGE] {
-            cluster.exchange(channel, device(len), device(LARGE));
-            cluster.exchange(channel, device(len), host(len));
+        for (source, target) in [
+            (device(8), device(8)),
+            (host(8), device(8)),
+            (device(8), host(8)),
+        ] {
+            let receive = cluster.recv(channel, target);
+            cluster.settle();
+            cluster.send(channel, 0, source);
+            cluster.expect(receive, 0, 8);
         }
-        let eager = if limit > 0 { 2 } else { 0 };
-        let stats = cluster.sent(channel);
-        assert_eq!((stats.eager_messages, stats.credit_stalls), (eager, 0));
-        assert_eq!(cluster.network.usage(1)[0].loopback_writes, 0);
+        let [sender, receiver] = [0, 1].map(|host| cluster.network.usage(host)[0]);
+        assert_eq!((sender.writes, sender.reads, receiver.writes), (3, 0, 0));
     }
 }
 
@@ -75,7 +99,7 @@ fn a_flush_reads_each_device_buffer_on_each_rail_and_skips_the_rest() {
         cluster.open(Options::limit(0).rails(2));
         let memories = [true, false].map(|device| Memory::new(&cluster.network, 64, device));
         let [on_device, on_host] = memories.each_ref().map(|memory| Range {
-            memory: cluster.register(0, memory, Access::SendAndReceive).ok(),
+            region: cluster.register(0, memory, Access::SendAndReceive).unwrap(),
             address: memory.address(),
             len: 64,
         });
@@ -91,18 +115,12 @@ fn a_flush_reads_each_device_buffer_on_each_rail_and_skips_the_rest() {
 
         let ranges = [on_device, empty, on_host, on_device].map(Ok);
         let flush = cluster.core(0).flush(ranges.into_iter()).unwrap().unwrap();
-        assert!(matches!(
-            cluster.core(0).protocol.status(flush),
-            Status::Pending
-        ));
+        assert_eq!(sizes_if_done(flush), None);
         // The reads hold the memory, so this waits for them.
         for range in [on_device, on_host] {
-            cluster.deregister(0, range.memory.unwrap());
+            cluster.deregister(0, range.region);
         }
-        assert!(matches!(
-            cluster.core(0).protocol.status(flush),
-            Status::Done(_)
-        ));
+        assert_eq!(sizes_if_done(flush), Some(vec![]));
         assert_eq!(reads(&cluster), [2, 2]);
     }
 }
@@ -113,13 +131,8 @@ fn a_dma_buf_is_device_memory_too_where_the_provider_takes_it() {
         let supported = profile.capabilities.dmabuf;
         let (mut cluster, channel) = Cluster::pair(profile, Options::limit(LIMIT));
         let memory = Memory::new(&cluster.network, 8, true);
-        let (address, kind) = (memory.address(), MemoryKind::DmaBuf { fd: 9, offset: 0 });
-        // SAFETY: the memory is deregistered before it is dropped.
-        let registered = unsafe {
-            cluster
-                .core(1)
-                .register(address, 8, kind, Access::SendAndReceive)
-        };
+        let kind = MemoryKind::DmaBuf { fd: 9, offset: 0 };
+        let registered = cluster.register_part(1, (&memory, 0..8), kind, Access::SendAndReceive);
         if !supported {
             assert_error(
                 registered.err(),
@@ -128,15 +141,8 @@ fn a_dma_buf_is_device_memory_too_where_the_provider_takes_it() {
             );
             continue;
         }
-        let (id, len) = (registered.unwrap(), 8);
-        let buffers = [Ok((
-            Range {
-                memory: id,
-                address,
-                len,
-            },
-            0,
-        ))];
+        let (range, len) = (registered.unwrap(), 8);
+        let buffers = [Ok((range, 0))];
         cluster
             .core(1)
             .recv(channel.receiver, buffers.into_iter())
@@ -144,6 +150,6 @@ fn a_dma_buf_is_device_memory_too_where_the_provider_takes_it() {
         cluster.send(channel, 3, host(len));
         cluster.settle();
         assert_eq!(memory.read(0..len), payload(3, len));
-        cluster.deregister(1, id.unwrap());
+        cluster.deregister(1, range.region);
     }
 }

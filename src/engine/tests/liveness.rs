@@ -1,13 +1,12 @@
 //! Dead, cut-off, idle and paused peers, and data that the provider loses.
 
-use std::cell::RefCell;
 use std::time::Duration;
 
 use super::cluster::{Cluster, Options, TICK, TIMEOUT};
 use super::requests::host;
 use super::{LARGE, LIMIT, assert_error, on_every_provider};
 use crate::error::ErrorKind;
-use crate::fabric::simulated::{Fault, Profile};
+use crate::fabric::simulated::{Fault, Profile, Weather};
 
 #[test]
 fn a_peer_that_is_killed_stopped_or_cut_off_is_named_and_others_go_on() {
@@ -52,7 +51,12 @@ fn a_cut_in_any_one_rail_ends_in_an_error() {
         let receive = cluster.recv(channel, host(8));
         cluster.network.cut(0, 1, Some(rail));
         cluster.run_until(2 * TIMEOUT, |cluster| cluster.test(receive).is_some());
-        assert_error(cluster.wait(receive).err(), ErrorKind::PeerLost, &["host0"]);
+        let named = format!("rail {rail}, from nic{rail} to sim://{rail}");
+        assert_error(
+            cluster.wait(receive).err(),
+            ErrorKind::PeerLost,
+            &["host0", &named],
+        );
     }
 }
 
@@ -156,31 +160,11 @@ fn writes_on_another_channel_do_not_hide_a_lost_packet() {
     );
 }
 
-thread_local!(static WARNINGS: RefCell<Vec<String>> = RefCell::default());
-
-/// Keeps each thread's warnings apart, since tests share the process.
-struct Recorder;
-
-impl log::Log for Recorder {
-    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
-        true
-    }
-
-    fn log(&self, record: &log::Record<'_>) {
-        let _ = WARNINGS.try_with(|warnings| warnings.borrow_mut().push(record.args().to_string()));
-    }
-
-    fn flush(&self) {}
-}
-
 #[test]
 fn a_failure_is_the_same_on_every_poll_and_is_logged_once() {
-    log::set_logger(&Recorder).unwrap();
-    log::set_max_level(log::LevelFilter::Warn);
     let (mut cluster, channel) = Cluster::pair(Profile::tcp(), Options::limit(LIMIT));
     let sends = [(); 2].map(|()| cluster.send(channel, 0, host(LARGE)));
     cluster.kill(1);
-    WARNINGS.take();
     let message = cluster.wait(sends[0]).unwrap_err().to_string();
     for _ in 0..1000 {
         cluster.poll();
@@ -189,5 +173,50 @@ fn a_failure_is_the_same_on_every_poll_and_is_logged_once() {
         assert_eq!(refusal.to_string(), message);
     }
     assert_eq!(cluster.wait(sends[1]).unwrap_err().to_string(), message);
-    assert_eq!(WARNINGS.take(), [message]);
+    assert_eq!(cluster.warnings(0), [message]);
+}
+
+#[test]
+fn writes_on_another_channel_do_not_hide_a_lost_write() {
+    let (mut cluster, channel) = Cluster::pair(Profile::tcp(), Options::limit(0));
+    let busy = cluster.connect(0, 1);
+    let receive = cluster.recv(channel, host(LARGE));
+    cluster.settle();
+    cluster.network.arm(0, Fault::LostWrite);
+    let send = cluster.send(channel, 0, host(LARGE));
+    cluster.wait(send).unwrap();
+    while cluster.test(receive).is_none() {
+        assert!(cluster.now <= TIMEOUT + TICK, "the loss goes unnoticed");
+        cluster.exchange(busy, host(LARGE), host(LARGE));
+        cluster.tick(TICK);
+    }
+    let error = cluster.wait(receive).err();
+    assert_error(error, ErrorKind::PeerLost, &["host0", "overdue"]);
+}
+
+#[test]
+fn a_firewall_fails_a_peer_but_frees_no_buffer_that_the_peer_can_still_write() {
+    let options = Options {
+        timeout: Some(30 * TIMEOUT),
+        ..Options::limit(0)
+    };
+    let (mut cluster, channel) = Cluster::pair(Profile::tcp(), options);
+    let receive = cluster.recv(channel, host(LARGE));
+    cluster.settle();
+    // tcp puts off a post only while it has no connection, and the engine relies on that.
+    cluster.network.set_weather(Weather::CALM);
+    cluster.hosts[0].stopped = true;
+    cluster.network.reject(1, 0);
+    cluster.run_until(5 * TIMEOUT, |cluster| cluster.test(receive).is_some());
+    let error = cluster.wait(receive).err();
+    assert_error(error, ErrorKind::PeerLost, &["host0", "firewall"]);
+    cluster.run_for(3 * TIMEOUT);
+    assert!(!cluster.is_freed(receive));
+
+    // The simulator fails the test if the write finds freed memory.
+    cluster.network.mend();
+    cluster.hosts[0].stopped = false;
+    let send = cluster.send(channel, 0, host(LARGE));
+    cluster.abort(receive);
+    cluster.run_until(30 * TIMEOUT, |cluster| cluster.test(send).is_some());
 }

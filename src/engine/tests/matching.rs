@@ -7,7 +7,7 @@ use super::requests::{host, payload};
 use super::{LARGE, LIMIT, assert_error, on_every_provider};
 use crate::error::ErrorKind;
 use crate::fabric::simulated::{Profile, Weather};
-use crate::protocol::MAX_GROUP;
+use crate::protocol::limits::MAX_GROUP;
 
 #[test]
 fn the_limit_is_exact_whichever_side_comes_first() {
@@ -233,11 +233,11 @@ fn the_profile_counts_how_long_messages_waited() {
     cluster.send(forth, 0, host(8));
     let large = cluster.send(back, 0, host(LARGE));
     cluster.settle();
-    cluster.core(1).protocol.set_time(Duration::from_nanos(700));
+    cluster.core(1).common.profile_time = Duration::from_nanos(700);
     cluster.recv(forth, host(8));
     cluster.recv(back, host(LARGE));
     cluster.wait(large).unwrap();
-    let classes = cluster.core(1).protocol.profile().unwrap().classes;
+    let classes = cluster.core(1).common.profile.as_deref().unwrap().classes;
     let (small, large) = (classes[4], classes[18]);
     assert_eq!((small.early_arrivals, small.early_nanos), (1, 700));
     assert_eq!((large.sends, large.waits, large.wait_nanos), (1, 1, 700));

@@ -4,6 +4,7 @@ mod closing;
 mod cluster;
 mod connecting;
 mod device_memory;
+mod fairness;
 mod liveness;
 mod matching;
 mod model;

@@ -5,7 +5,7 @@ use fastrand::Rng;
 
 use super::cluster::{Channel, Cluster};
 use super::requests::{Request, Shape, payload};
-use crate::protocol::MAX_GROUP;
+use crate::protocol::limits::MAX_GROUP;
 
 const TAGS: [u32; 3] = [0, 7, u32::MAX];
 
@@ -31,7 +31,6 @@ struct Message {
     /// Whether it may go eagerly, under the highest limit in force since it was sent.
     may_be_eager: bool,
     went_eagerly: bool,
-    on_device: bool,
 }
 
 struct Receive {
@@ -111,7 +110,6 @@ impl Model {
                 send: None,
                 may_be_eager: false,
                 went_eagerly: false,
-                on_device: false,
             });
         }
         &mut self.lanes[lane].messages[k]
@@ -147,12 +145,14 @@ impl Model {
         };
         let (limit, stats) = (self.limit, cluster.sent(self.channel));
         let message = &mut self.lanes[lane].messages[k];
-        (message.send, message.on_device) = (Some(request), shape.on_device);
+        message.send = Some(request);
         message.may_be_eager = message.fits(limit);
         let stalled = stats.credit_stalls > stalls;
+        // With device memory at either end, a buffer that is at hand is written directly.
+        let may_be_direct = self.device_percent > 0 && len > 0;
         message.went_eagerly = message.may_be_eager && !stalled;
         assert!(!stalled || (message.may_be_eager && stats.eager_messages >= FEWEST_CREDITS));
-        self.small_sends += u64::from(message.may_be_eager);
+        self.small_sends += u64::from(message.may_be_eager && (stalled || !may_be_direct));
         self.lanes[lane].sent += 1;
         true
     }
@@ -211,7 +211,7 @@ impl Model {
         }
         let (most, any) = (self.negotiated, rng.usize(..=self.negotiated));
         self.limit = [0, most.min(1), any, most, most][rng.usize(..5)];
-        let sender = (cluster.core(self.channel.from).protocol).sender(self.channel.sender);
+        let sender = cluster.sender(self.channel.from, self.channel.sender);
         assert!(sender.set_limit(most + 1).is_err());
         sender.set_limit(self.limit).unwrap();
         // A send that still waits may use a limit that has been raised.
@@ -311,6 +311,6 @@ impl Model {
 impl Message {
     /// The rule for the eager path, as the manual states it.
     fn fits(&self, limit: usize) -> bool {
-        limit > 0 && self.len <= limit && (self.len == 0 || !self.on_device)
+        limit > 0 && self.len <= limit
     }
 }

@@ -9,6 +9,7 @@ use proptest::test_runner::{Config, TestRunner};
 use super::cluster::{Cluster, Options, TIMEOUT};
 use super::model::{Health, Model};
 use super::requests::Request;
+use crate::engine::core::Caller;
 use crate::fabric::simulated::{Fault, Profile, Weather};
 
 /// Names the one seed to run, instead of `PROPTEST_CASES` random ones.
@@ -59,11 +60,9 @@ impl Program {
             limits.push(limit);
             cluster.open(Options {
                 force_write_done: rng.u8(..8) == 0,
+                caller: [Caller::Program, Caller::Nccl][rng.usize(..2)],
                 ..Options::limit(limit).rails([1, 1, 1, 2, 2, 3, 4][rng.usize(..7)])
             });
-            if rng.bool() {
-                cluster.core(host).protocol.expect_polling();
-            }
         }
         let (mut models, hosts) = (Vec::new(), limits.len());
         while models.is_empty() || (models.len() < 4 && rng.bool()) {
@@ -75,8 +74,8 @@ impl Program {
             for (&(from, to), sender) in ways.iter().zip(senders) {
                 let channel = cluster.finish_connecting(from, to, sender);
                 let limit = limits[from].min(limits[to]);
-                assert_eq!(cluster.core(from).protocol.sender(sender).limit(), limit);
-                let receiver = cluster.core(to).protocol.receiver(channel.receiver);
+                assert_eq!(cluster.sender(from, sender).limit(), limit);
+                let receiver = cluster.receiver(to, channel.receiver);
                 assert_eq!(receiver.limit(), limit);
                 models.push(Model::new(channel, limit, device_percent, &mut rng));
             }
@@ -131,14 +130,16 @@ impl Program {
     fn close_sender(&mut self, index: usize) {
         let model = &mut self.models[index];
         if std::mem::take(&mut model.sender_open) {
-            (self.cluster.core(model.channel.from)).close_sender(model.channel.sender);
+            self.cluster
+                .close_sender(model.channel.from, model.channel.sender);
         }
     }
 
     fn close_receiver(&mut self, index: usize) {
         let model = &mut self.models[index];
         if std::mem::take(&mut model.receiver_open) {
-            (self.cluster.core(model.channel.to)).close_receiver(model.channel.receiver);
+            self.cluster
+                .close_receiver(model.channel.to, model.channel.receiver);
         }
     }
 

@@ -1,13 +1,13 @@
 //! What tcp and shm forgive, and stricter providers do not.
 
 use super::cluster::{Cluster, Options};
-use super::requests::host;
+use super::requests::{host, sizes_if_done};
 use super::{LARGE, LIMIT, assert_error, on_every_provider};
-use crate::engine::core::Range;
 use crate::error::ErrorKind;
 use crate::fabric::Access;
 use crate::fabric::simulated::{Fault, Memory, Profile, Weather};
-use crate::protocol::{CONTROL_PACKET_SIZE, Status};
+use crate::protocol::Range;
+use crate::protocol::limits::CONTROL_PACKET_SIZE;
 
 /// The simulated fabric panics at an empty receive.
 #[test]
@@ -27,24 +27,24 @@ fn an_empty_message_touches_no_memory_and_uses_up_one_receive() {
     on_every_provider(&[0, LIMIT], |cluster, channel, _| {
         let memory = Memory::new(&cluster.network, 8, false);
         let other = cluster.register(0, &memory, Access::Send).unwrap();
-        for (memory, address) in [(None, 0), (None, 0xdead_0001), (Some(other), 8)] {
-            let (empty, len) = (
-                |len| Range {
-                    memory,
-                    address,
-                    len,
-                },
-                0,
-            );
-            let buffers = [Ok((empty(len), 0))].into_iter();
+        for (region, address) in [
+            (Range::NO_REGION, 0),
+            (Range::NO_REGION, 0xdead_0001),
+            (other, 8),
+        ] {
+            let empty = Range {
+                region,
+                address,
+                len: 0,
+            };
+            let buffers = [Ok((empty, 0))].into_iter();
             let first = cluster.core(1).recv(channel.receiver, buffers).unwrap();
             let second = cluster.recv(channel, host(8));
             for _ in 0..2 {
-                cluster.core(0).send(channel.sender, empty(len), 0).unwrap();
+                cluster.core(0).send(channel.sender, empty, 0).unwrap();
             }
             cluster.expect(second, 0, 0);
-            let status = cluster.core(1).protocol.status(first);
-            assert!(matches!(status, Status::Done([0, ..])), "{status:?}");
+            assert_eq!(sizes_if_done(first), Some(vec![0]));
         }
         assert_eq!(cluster.sent(channel).empty_messages, 6);
         assert_eq!(cluster.received(channel).empty_messages, 6);
@@ -137,11 +137,11 @@ fn a_message_of_more_pieces_than_cq_data_can_count_arrives_whole() {
 #[test]
 fn small_rendezvous_messages_in_a_row_share_a_write() {
     let (mut cluster, channel) = Cluster::pair(Profile::tcp(), Options::limit(0));
-    let receives = Vec::from_iter((0..9).map(|_| cluster.recv(channel, host(500))));
+    let receives = Vec::from_iter((0..15).map(|_| cluster.recv(channel, host(500))));
     cluster.settle();
     cluster.network.set_weather(Weather::CALM);
     (0..9).for_each(|number| _ = cluster.send(channel, number, host(300)));
-    for (number, receive) in receives.into_iter().enumerate() {
+    for (number, receive) in receives.into_iter().enumerate().take(9) {
         cluster.expect(receive, number, 300);
     }
     // The first goes at once, since the caller may never poll again.

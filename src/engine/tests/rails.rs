@@ -3,8 +3,8 @@
 use super::LIMIT;
 use super::cluster::{Cluster, Options};
 use super::requests::host;
-use crate::fabric::simulated::{Profile, Usage};
-use crate::protocol::MAX_RAILS;
+use crate::fabric::simulated::{Profile, Usage, Weather};
+use crate::protocol::limits::MAX_RAILS;
 
 /// How much a counter of host 0 grows on each rail during `traffic`.
 fn growth(
@@ -38,6 +38,7 @@ fn small_messages_rotate_on_either_path() {
         for rails in 1..=MAX_RAILS {
             let options = Options::limit(limit).rails(rails);
             let (mut cluster, channel) = Cluster::pair(Profile::efa(), options);
+            cluster.network.set_weather(Weather::CALM);
             let counts = growth(&mut cluster, counter, |cluster| {
                 (0..12).for_each(|_| cluster.exchange(channel, host(500), host(500)));
             });

@@ -3,51 +3,18 @@
 use super::cluster::{Cluster, Options};
 use super::requests::{host, payload};
 use super::{LIMIT, assert_error, on_every_provider};
-use crate::engine::core::Range;
 use crate::error::ErrorKind;
 use crate::fabric::simulated::{Fault, Memory, Profile, Weather};
 use crate::fabric::{Access, MemoryKind};
+use crate::protocol::Range;
 
 /// Registers some bytes of host memory with host 1, for receiving.
 fn register_part(cluster: &mut Cluster, memory: &Memory, part: std::ops::Range<usize>) -> Range {
-    assert!(part.end <= memory.len());
-    let (address, len, access) = (
-        memory.address() + part.start,
-        part.len(),
-        Access::SendAndReceive,
-    );
-    // SAFETY: `Memory` panics, and leaks, rather than be freed while it is registered.
-    let memory = unsafe {
-        cluster
-            .core(1)
-            .register(address, len, MemoryKind::Host, access)
-    };
-    Range {
-        memory: memory.unwrap(),
-        address,
-        len,
-    }
+    (cluster.register_part(1, (memory, part), MemoryKind::Host, Access::SendAndReceive)).unwrap()
 }
 
 fn live_on_each_rail(cluster: &Cluster) -> Vec<usize> {
     Vec::from_iter(cluster.network.usage(0).iter().map(|u| u.registrations))
-}
-
-#[test]
-fn an_empty_range_never_reaches_the_provider() {
-    let (mut cluster, _) = Cluster::pair(Profile::efa(), Options::limit(0));
-    let before = cluster.network.usage(0);
-    for (address, kind) in [(0, MemoryKind::Host), (8, MemoryKind::Cuda)] {
-        // SAFETY: the range is empty.
-        let id = unsafe {
-            cluster
-                .core(0)
-                .register(address, 0, kind, Access::SendAndReceive)
-        };
-        assert_eq!(id.unwrap(), None);
-    }
-    assert_eq!(cluster.core(0).adopt(&mut Vec::new()).unwrap().memory, None);
-    assert_eq!(cluster.network.usage(0), before);
 }
 
 #[test]
@@ -84,7 +51,7 @@ fn each_transfer_uses_a_live_registration_that_covers_it() {
                 cluster.send(channel, 10 * round + index, host(range.len));
                 cluster.settle();
                 assert_eq!(memory.read(part), payload(10 * round + index, range.len));
-                cluster.deregister(1, range.memory.unwrap());
+                cluster.deregister(1, range.region);
             }
         }
     });
@@ -97,11 +64,11 @@ fn deregistering_one_user_of_a_shared_registration_spares_the_other() {
         let [leaving, staying] = [(); 2].map(|()| register_part(cluster, &memory, 0..100));
         let buffers = [Ok((staying, 0))].into_iter();
         cluster.core(1).recv(channel.receiver, buffers).unwrap();
-        cluster.deregister(1, leaving.memory.unwrap());
+        cluster.deregister(1, leaving.region);
         cluster.send(channel, 0, host(100));
         cluster.settle();
         assert_eq!(memory.read(0..100), payload(0, 100));
-        cluster.deregister(1, staying.memory.unwrap());
+        cluster.deregister(1, staying.region);
     });
 }
 
@@ -110,11 +77,11 @@ fn a_buffer_outside_its_registration_is_refused() {
     let (mut cluster, channel) = Cluster::pair(Profile::efa(), Options::limit(LIMIT));
     let memory = Memory::new(&cluster.network, 100, false);
     let [live, stale] = [(); 2].map(|()| register_part(&mut cluster, &memory, 10..90));
-    cluster.deregister(1, stale.memory.unwrap());
-    let read_only = cluster.register(1, &memory, Access::Send).ok();
+    cluster.deregister(1, stale.region);
+    let read_only = cluster.register(1, &memory, Access::Send).unwrap();
     let (before, after) = (live.address - 1, live.address + 1);
     for (range, cause) in [
-        (stale, "not registered"),
+        (stale, "no registration"),
         (
             Range {
                 address: before,
@@ -138,7 +105,7 @@ fn a_buffer_outside_its_registration_is_refused() {
         ),
         (
             Range {
-                memory: read_only,
+                region: read_only,
                 ..live
             },
             "sending only",
@@ -149,8 +116,8 @@ fn a_buffer_outside_its_registration_is_refused() {
             .recv(channel.receiver, [Ok((range, 0))].into_iter());
         assert_error(refusal.err(), ErrorKind::InvalidInput, &[cause]);
     }
-    for id in [live.memory, read_only] {
-        cluster.deregister(1, id.unwrap());
+    for id in [live.region, read_only] {
+        cluster.deregister(1, id);
     }
     cluster.exchange(channel, host(8), host(8));
 }
@@ -158,14 +125,17 @@ fn a_buffer_outside_its_registration_is_refused() {
 #[test]
 fn a_refused_registration_leaves_nothing_behind() {
     let (mut cluster, _) = Cluster::pair(Profile::efa(), Options::limit(0).rails(2));
-    let (before, mut bytes) = (live_on_each_rail(&cluster), vec![1; 8]);
+    let (before, memory) = (
+        live_on_each_rail(&cluster),
+        Memory::new(&cluster.network, 8, false),
+    );
     cluster.network.arm(0, Fault::FailedRegistration);
     assert_error(
-        cluster.core(0).adopt(&mut bytes).err(),
+        cluster.register(0, &memory, Access::Send).err(),
         ErrorKind::System,
         &["registration"],
     );
-    assert_eq!((live_on_each_rail(&cluster), bytes), (before, vec![1; 8]));
+    assert_eq!(live_on_each_rail(&cluster), before);
     assert_eq!(cluster.core(0).stats().registrations, 0);
 }
 

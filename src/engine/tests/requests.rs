@@ -3,14 +3,16 @@
 //! The memory is freed the moment that the engine lets go of it, which the simulated fabric
 //! turns into a failure if anything could still touch it.
 
+use std::ptr::NonNull;
 use std::sync::LazyLock;
 
-use super::cluster::{Channel, Cluster, TIMEOUT};
-use crate::engine::core::{MemoryId, Range};
+use super::cluster::{Channel, Cluster, End, TIMEOUT};
+use crate::engine::memory::Extent;
+use crate::engine::registering::Begun;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::simulated::Memory;
 use crate::fabric::{Access, MemoryKind};
-use crate::protocol::{RequestId, Status};
+use crate::protocol::{self, Range, RegionId};
 
 const GUARD: usize = 24;
 const LONGEST: usize = 5 << 20;
@@ -26,6 +28,16 @@ static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
 /// The bytes of the message with this number.
 pub(super) fn payload(number: usize, len: usize) -> &'static [u8] {
     &NOISE[number * 61 % 65_521..][..len]
+}
+
+/// The sizes of a request that is done. It must not have been released, nor its channel closed.
+pub(super) fn sizes_if_done(request: NonNull<protocol::Request>) -> Option<Vec<usize>> {
+    // SAFETY: such a request stays at its address.
+    let request = unsafe { request.as_ref() };
+    request
+        .outcome()
+        .unwrap()
+        .then(|| request.sizes().collect())
 }
 
 /// A buffer to make: where it lives, its length and its tag.
@@ -59,14 +71,14 @@ impl Shape {
 
 struct Block {
     memory: Memory,
-    id: MemoryId,
+    id: RegionId,
     len: usize,
 }
 
 impl Block {
     fn range(&self) -> Range {
         Range {
-            memory: Some(self.id),
+            region: self.id,
             address: self.memory.address() + GUARD,
             len: self.len,
         }
@@ -92,24 +104,65 @@ pub(super) struct Request(usize);
 
 pub(super) struct Record {
     host: usize,
-    is_receive: bool,
+    end: End,
     /// Until it is released.
-    id: Option<RequestId>,
+    id: Option<NonNull<protocol::Request>>,
     blocks: Vec<Block>,
     outcome: Option<Outcome>,
 }
 
+impl Record {
+    fn request(&self) -> Option<&protocol::Request> {
+        // SAFETY: the cluster forgets no channel that a record holds.
+        self.id.map(|id| unsafe { id.as_ref() })
+    }
+
+    fn release(&mut self) {
+        self.request().map(protocol::Request::release);
+        self.id = None;
+    }
+
+    pub fn holds(&self, end: (usize, End)) -> bool {
+        self.id.is_some() && (self.host, self.end) == end
+    }
+}
+
 impl Cluster {
     /// Registers all of `memory` with a host.
-    pub fn register(&mut self, host: usize, memory: &Memory, access: Access) -> Result<MemoryId> {
+    pub fn register(&mut self, host: usize, memory: &Memory, access: Access) -> Result<RegionId> {
         let kind = match memory.is_on_device() {
             true => MemoryKind::Cuda,
             false => MemoryKind::Host,
         };
+        self.register_part(host, (memory, 0..memory.len()), kind, access)
+            .map(|it| it.region)
+    }
+
+    pub fn register_part(
+        &mut self,
+        host: usize,
+        (memory, part): (&Memory, std::ops::Range<usize>),
+        kind: MemoryKind,
+        access: Access,
+    ) -> Result<Range> {
+        assert!(part.end <= memory.len());
+        let (address, len) = (memory.address() + part.start, part.len());
         // SAFETY: `Memory` panics, and leaks, rather than be freed while it is registered.
-        let id =
-            unsafe { (self.core(host)).register(memory.address(), memory.len(), kind, access) };
-        Ok(id?.expect("it is not empty"))
+        match unsafe {
+            self.core(host).begin_registration(Extent {
+                address,
+                len,
+                kind,
+                access,
+            })
+        }? {
+            Begun::Done(region) => Ok(Range {
+                region,
+                address,
+                len,
+            }),
+            Begun::Concurrently(_) => unreachable!("the simulator has no registrar"),
+        }
     }
 
     fn allocate(&mut self, host: usize, shape: Shape, access: Access) -> Result<Block> {
@@ -126,14 +179,14 @@ impl Cluster {
 
     fn record(
         &mut self,
-        (host, is_receive): (usize, bool),
-        started: Result<RequestId>,
+        (host, end): (usize, End),
+        started: Result<NonNull<protocol::Request>>,
         blocks: Vec<Block>,
     ) -> Result<Request> {
         let request = Request(self.records.len());
         self.records.push(Record {
             host,
-            is_receive,
+            end,
             id: started.as_ref().ok().copied(),
             blocks,
             outcome: None,
@@ -146,7 +199,11 @@ impl Cluster {
         let block = self.allocate(channel.from, shape, Access::Send)?;
         block.memory.write(GUARD, payload(number, shape.len));
         let started = (self.core(channel.from)).send(channel.sender, block.range(), shape.tag);
-        self.record((channel.from, false), started, vec![block])
+        self.record(
+            (channel.from, End::Sender(channel.sender)),
+            started,
+            vec![block],
+        )
     }
 
     pub fn try_recv(&mut self, channel: Channel, shapes: &[Shape]) -> Result<Request> {
@@ -154,7 +211,11 @@ impl Cluster {
         let blocks = shapes.iter().map(allocate).collect::<Result<Vec<_>>>()?;
         let buffers = (blocks.iter().zip(shapes)).map(|(b, shape)| Ok((b.range(), shape.tag)));
         let started = self.core(channel.to).recv(channel.receiver, buffers);
-        self.record((channel.to, true), started, blocks)
+        self.record(
+            (channel.to, End::Receiver(channel.receiver)),
+            started,
+            blocks,
+        )
     }
 
     #[track_caller]
@@ -170,18 +231,17 @@ impl Cluster {
     /// The outcome so far. It polls nothing.
     pub fn test(&mut self, request: Request) -> Option<&Outcome> {
         let record = &mut self.records[request.0];
-        if let Some(id) = record.id {
-            let (outcome, quiet) = match self.hosts[record.host].core.protocol.status(id) {
-                Status::Pending => (None, false),
-                Status::Failed { error, quiet } => (Some(Err(error.clone())), quiet),
-                Status::Done(sizes) => {
-                    let filled = record
-                        .blocks
-                        .iter()
-                        .zip(sizes)
-                        .filter(|_| record.is_receive);
-                    let messages = filled.map(|(block, &len)| block.read(len));
-                    (Some(Ok(messages.collect())), true)
+        if let Some(state) = record.request() {
+            let (outcome, quiet) = match state.outcome() {
+                Ok(false) => (None, false),
+                Err(error) => (Some(Err(error)), state.has_failed_quietly()),
+                Ok(true) => {
+                    let filled = record.blocks.iter().zip(state.sizes());
+                    let filled = filled.filter(|_| matches!(record.end, End::Receiver(_)));
+                    (
+                        Some(Ok(filled.map(|(block, len)| block.read(len)).collect())),
+                        true,
+                    )
                 }
             };
             if let Some(Err(earlier)) = &record.outcome {
@@ -198,12 +258,7 @@ impl Cluster {
 
     /// Whether the network is done with a request that was not tested. Nothing is checked.
     pub fn has_ended(&self, request: Request) -> bool {
-        let Record { host, id, .. } = self.records[request.0];
-        let status = id.map(|id| self.hosts[host].core.protocol.status(id));
-        matches!(
-            status,
-            Some(Status::Done(_) | Status::Failed { quiet: true, .. })
-        )
+        (self.records[request.0].request()).is_some_and(|it| it.parts() == 0)
     }
 
     /// Whether the request's memory has been freed.
@@ -216,14 +271,13 @@ impl Cluster {
     fn free(&mut self, request: Request) {
         let record = &mut self.records[request.0];
         let core = &mut self.hosts[record.host].core;
-        if let Some(id) = record.id.take() {
-            core.protocol.release(id);
-        }
+        record.release();
         for block in record.blocks.drain(..) {
             block.read(block.len);
             core.retire(block.id);
             assert!(!core.is_registered(block.id), "the memory is still held");
         }
+        self.forget_closed();
     }
 
     /// Drops a request in any state, deregisters its memory and frees it at once.
@@ -232,9 +286,8 @@ impl Cluster {
         let (host, blocks) = (record.host, std::mem::take(&mut record.blocks));
         let aborted = Error::new(ErrorKind::Closed, "the test aborted it");
         record.outcome.get_or_insert(Err(aborted));
-        if let Some(id) = record.id.take() {
-            self.core(host).protocol.release(id);
-        }
+        record.release();
+        self.forget_closed();
         for block in blocks {
             self.deregister(host, block.id);
         }

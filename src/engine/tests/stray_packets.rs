@@ -14,7 +14,7 @@ use crate::fabric::simulated::Profile;
 
 const VERSION: usize = 0;
 const KIND: usize = 1;
-const LINK: Range<usize> = 4..8;
+const PEER: Range<usize> = 4..8;
 const NONCE: Range<usize> = 8..16;
 const SEQUENCE: Range<usize> = 16..20;
 const HEADER_LEN: usize = 24;
@@ -56,7 +56,7 @@ fn garbage_is_dropped_and_counted() {
             let mut packet = vec![0; len];
             rng.fill(&mut packet);
             // Most get past the version and have a kind that exists.
-            (packet.iter_mut().zip([1, len as u8 % 6])).for_each(|(byte, value)| *byte = value);
+            (packet.iter_mut().zip([2, len as u8 % 6])).for_each(|(byte, value)| *byte = value);
             packet
         });
         assert_dropped(cluster, &Vec::from_iter(garbage));
@@ -75,7 +75,7 @@ fn a_packet_that_is_wrong_in_one_field_is_dropped_and_counted() {
         packet
     };
     let mut wrong = vec![replay.clone(), renumbered(1 + 256), renumbered(1 << 31)];
-    for offset in [VERSION, KIND].into_iter().chain(LINK).chain(NONCE) {
+    for offset in [VERSION, KIND].into_iter().chain(PEER).chain(NONCE) {
         wrong.push(renumbered(1));
         wrong.last_mut().unwrap()[offset] ^= 0x40;
     }
@@ -95,9 +95,11 @@ fn a_late_frame_misses_the_channel_that_reuses_its_id() {
     cluster.close(old);
     cluster.settle();
     let new = cluster.connect(0, 1);
-    assert_eq!(new.receiver.index(), old.receiver.index());
-    cluster.network.tamper(move |_, packet| {
-        packet.splice(HEADER_LEN..HEADER_LEN, late.drain(..));
+    assert_eq!(new.receiver.entry.index(), old.receiver.entry.index());
+    cluster.network.tamper(move |from, packet| {
+        if from == 0 {
+            packet.splice(HEADER_LEN..HEADER_LEN, late.drain(..));
+        }
     });
     cluster.exchange(new, host(5), host(8));
     assert_eq!(cluster.received(new).eager_messages, 1);
@@ -105,7 +107,7 @@ fn a_late_frame_misses_the_channel_that_reuses_its_id() {
 }
 
 #[test]
-fn late_packets_miss_the_link_that_reuses_their_id() {
+fn late_packets_miss_the_peer_that_reuses_their_id() {
     let (mut cluster, _) = Cluster::pair(Profile::efa(), Options::limit(LIMIT));
     let target = cluster.open(Options::limit(LIMIT));
     let packets = record(&cluster);
@@ -117,7 +119,7 @@ fn late_packets_miss_the_link_that_reuses_their_id() {
     cluster.run_for(2 * TIMEOUT);
     cluster.network.mend();
     cluster.run_for(TIMEOUT);
-    assert_eq!(cluster.core(target).protocol.links().len(), 0);
+    assert_eq!(cluster.core(target).peers.table.len(), 0);
 
     let new = cluster.connect(0, target);
     let before = cluster.core(target).stats().packets_dropped;
@@ -129,7 +131,7 @@ fn late_packets_miss_the_link_that_reuses_their_id() {
 }
 
 #[test]
-fn a_malformed_frame_ends_its_link_and_no_other() {
+fn a_malformed_frame_ends_its_peer_and_no_other() {
     let (mut cluster, channel) = Cluster::pair(Profile::efa(), Options::limit(LIMIT));
     let other = cluster.open(Options::limit(LIMIT));
     let spared = cluster.connect(other, 1);

@@ -23,6 +23,8 @@ pub(crate) struct Simulated {
     capabilities: Capabilities,
     address: Vec<u8>,
     closed: bool,
+    /// What the last read of the completion queue gave.
+    batch: Vec<Option<Completion>>,
 }
 
 fn address_of(port: usize, len: usize) -> Vec<u8> {
@@ -44,6 +46,7 @@ impl Simulated {
             capabilities: state.profile.capabilities.clone(),
             address: address_of(index, state.profile.address_len),
             closed: false,
+            batch: Vec::new(),
         }
     }
 
@@ -88,6 +91,9 @@ impl Fabric for Simulated {
         let mut state = self.state();
         let peer = state.ports[self.port].resolve(suspect.address);
         let host = state.ports[peer].host;
+        if state.firewalls.contains(&(self.port, peer)) {
+            return self.capabilities.probe_can_lie && suspect.refusing;
+        }
         let gone = state.profile.detects_death
             && (suspect.refusing || suspect.local_pid.is_some())
             && state.ports[peer].closed
@@ -148,7 +154,17 @@ impl Fabric for Simulated {
     }
 
     fn deregister(&mut self, registration: Registration) -> Result<()> {
-        self.state().ports[self.port].deregister(registration.handle);
+        let mut state = self.state();
+        let range = state.ports[self.port].deregister(registration.handle);
+        let is_fenced = |it: &&mut Transfer| {
+            let is_write_to_here = matches!(it.kind, Kind::Write(_)) && it.to == self.port;
+            self.capabilities.deregistration_fences && is_write_to_here && it.touches(&range)
+        };
+        state
+            .transfers
+            .iter_mut()
+            .filter(is_fenced)
+            .for_each(Transfer::refuse);
         Ok(())
     }
 
@@ -164,10 +180,26 @@ impl Fabric for Simulated {
             Operation::Send {
                 to,
                 packet,
+                payload,
                 context,
             } => {
-                assert!(packet.len <= limits.packet_size, "a send is too long");
-                (order.context, order.parts) = (Some(context), vec![(packet, None)]);
+                let len = packet.len + payload.map_or(0, |it| it.len);
+                assert!(len <= limits.packet_size, "a send is too long");
+                let is_on_device = |it: Local| state.ports[from].locate(it, false) != it.address;
+                let is_allowed = payload.is_none_or(|payload| match is_on_device(payload) {
+                    true => limits.sends_device_payloads,
+                    false => limits.sends_host_payloads,
+                });
+                assert!(
+                    is_allowed && !is_on_device(packet),
+                    "a send has parts that it must not"
+                );
+                order.context = Some(context);
+                order.parts = [packet]
+                    .into_iter()
+                    .chain(payload)
+                    .map(|it| (it, None))
+                    .collect();
                 (to, Kind::Packet)
             }
             Operation::Inject { to, packet } => {
@@ -216,8 +248,16 @@ impl Fabric for Simulated {
         unsafe { state.post_transfer(from, peer, kind, &order) }
     }
 
-    fn poll(&mut self, completions: &mut Vec<Completion>) {
-        let mut state = self.state();
+    fn completion(&mut self, index: usize) -> Option<Completion> {
+        Some(self.batch[index].take().expect("each is taken once"))
+    }
+
+    fn read_queue(&mut self) -> usize {
+        assert!(
+            self.batch.iter().all(Option::is_none),
+            "a completion was never taken"
+        );
+        let (mut state, mut completions) = (self.state(), Vec::new());
         while state.strikes(self.port, Fault::StrayError) {
             state.ports[self.port].fail(None, "no operation at all");
         }
@@ -234,15 +274,21 @@ impl Fabric for Simulated {
                 break;
             };
             state.changes += 1;
-            completions.push(completion);
+            completions.push(Some(completion));
         }
+        drop(state);
+        self.batch = completions;
+        self.batch.len()
     }
 
     fn close(&mut self) -> Result<()> {
         assert!(!self.closed, "closed twice");
         self.closed = true;
-        if !std::thread::panicking() {
-            self.network.state().close(self.port);
+        let mut state = self.network.state();
+        match std::thread::panicking() {
+            // A second panic, from the checks of an orderly close, would end the process.
+            true => state.ports[self.port].receives.clear(),
+            false => state.close(self.port),
         }
         Ok(())
     }
@@ -314,7 +360,9 @@ impl State {
             .iter()
             .filter(|t| t.from == from && t.to == to);
         if queued.count() >= self.weather.transfer_capacity
+            || self.ports[from].transmitting() >= self.profile.capabilities.transmit_depth
             || self.ports[from].muted
+            || self.firewalls.contains(&(from, to))
             || (self.ports[to].closed && self.profile.dead_peer == DeadPeer::Refuses)
             || self.puts_off()
         {
@@ -363,9 +411,7 @@ impl State {
         }
         if kind != Kind::Packet && transfer.fate == Fate::Broken {
             // It was refused at the target, so none of it may move.
-            transfer.unread.clear();
-            transfer.loaded.clear();
-            transfer.fate = Fate::Fails;
+            transfer.refuse();
         }
 
         let port = &mut self.ports[from];
@@ -407,10 +453,11 @@ impl State {
     fn reach(&self, transfer: &mut Transfer, remote: Option<Remote>, len: usize) -> Option<usize> {
         transfer.len += len;
         let (remote, port) = (remote?, &self.ports[transfer.to]);
-        let place = port.locate_remote(remote, len);
+        let place = port.locate_remote(remote, len, transfer.kind != Kind::Read);
         if place.is_none() && !port.closed {
             // Under verbs' registration cache, such a write lands in memory.
-            assert!(self.forged, "{remote:?} + {len} is in no live registration");
+            let is_excused = self.forged || self.profile.capabilities.deregistration_fences;
+            assert!(is_excused, "{remote:?} + {len} is in no live registration");
             transfer.fate = Fate::Broken;
         }
         place

@@ -3,6 +3,7 @@
 //! It has no clock and no thread: things move when an endpoint is polled. The same seed and
 //! the same calls give the same run.
 
+mod either;
 mod endpoint;
 mod memory;
 mod port;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use parking_lot::{Mutex, MutexGuard};
 
+pub(crate) use either::Either;
 pub(crate) use endpoint::Simulated;
 pub(crate) use memory::Memory;
 pub(crate) use port::Usage;
@@ -33,6 +35,8 @@ struct State {
     apertures: Vec<memory::Aperture>,
     /// Pairs of ports between which nothing moves, the lower one first.
     cuts: Vec<(usize, usize)>,
+    /// Ports whose connections to another are refused, each with that other port.
+    firewalls: Vec<(usize, usize)>,
     /// Each with the host that it waits for.
     faults: Vec<(usize, Fault)>,
     tamper: Option<Tamper>,
@@ -73,6 +77,7 @@ impl Network {
             transfers: Vec::new(),
             apertures: Vec::new(),
             cuts: Vec::new(),
+            firewalls: Vec::new(),
             faults: Vec::new(),
             tamper: None,
             forged: false,
@@ -131,8 +136,27 @@ impl Network {
         }
     }
 
+    /// Resets the connections between two hosts, and refuses those that `from` opens, until
+    /// `mend`. The other host lives, and is not told.
+    pub fn reject(&self, from: usize, to: usize) {
+        let mut state = self.state();
+        state.forged = true;
+        for (near, far) in std::iter::zip(state.ports_of(from), state.ports_of(to)) {
+            state.firewalls.push((near, far));
+            let between =
+                |it: &&mut Transfer| [(near, far), (far, near)].contains(&(it.from, it.to));
+            state
+                .transfers
+                .iter_mut()
+                .filter(between)
+                .for_each(Transfer::refuse);
+        }
+    }
+
     pub fn mend(&self) {
-        self.state().cuts.clear();
+        let mut state = self.state();
+        state.cuts.clear();
+        state.firewalls.clear();
     }
 
     /// Shows every later packet to `tamper`, with the host that sent it.

@@ -114,11 +114,21 @@ impl Port {
         (operations.filter(|o| peer.is_some() && o.peer == peer)).for_each(|o| o.regions.clear());
     }
 
-    pub fn deregister(&mut self, descriptor: usize) {
+    /// How many sends, writes and reads have not been polled.
+    pub fn transmitting(&self) -> usize {
+        self.outstanding
+            .values()
+            .filter(|it| it.peer.is_some())
+            .count()
+    }
+
+    /// Returns the range as the NIC knew it.
+    pub fn deregister(&mut self, descriptor: usize) -> Range<usize> {
         let region = self.regions.remove(&descriptor);
-        assert!(region.is_some(), "deregistered twice, or on another rail");
+        let region = region.expect("deregistered twice, or on another rail");
         let used = (self.outstanding.values()).any(|o| o.regions.contains(&descriptor));
         assert!(!used, "deregistered under a posted operation");
+        region.backing..region.backing + region.range.len()
     }
 
     /// Where the NIC finds a local range that it is to read or to write.
@@ -130,17 +140,19 @@ impl Port {
         let Range { start, end } = region.range;
         let covered = start <= local.address && local.address + local.len <= end;
         assert!(covered, "{local:?} is outside its registration");
-        let allowed = !written || region.rights != Rights::Source;
+        let allowed = !written || matches!(region.rights, Rights::Local | Rights::Target);
         assert!(allowed, "{local:?} is registered for sending only");
         region.backing + (local.address - start)
     }
 
     /// Where the NIC finds what a peer names, if the peer may reach it.
-    pub fn locate_remote(&self, remote: Remote, len: usize) -> Option<usize> {
+    pub fn locate_remote(&self, remote: Remote, len: usize, written: bool) -> Option<usize> {
         let region = self.regions.values().find(|r| r.key == remote.key)?;
         let offset = remote.address.checked_sub(region.remote_base)? as usize;
         let covered = offset.checked_add(len)? <= region.range.len();
-        (covered && region.rights == Rights::Target).then(|| region.backing + offset)
+        let allowed = region.rights == Rights::Target
+            || (!written && region.rights == Rights::ReadableSource);
+        (covered && allowed).then(|| region.backing + offset)
     }
 
     /// Takes a context over, and returns its address.
@@ -175,11 +187,15 @@ impl Port {
     }
 
     pub fn fail(&mut self, context: Option<usize>, what: &str) {
+        self.fail_for(context, what, false);
+    }
+
+    pub fn fail_for(&mut self, context: Option<usize>, what: &str, peer_gone: bool) {
         let (context, error) = (context.map(pointer), simulated_error(what));
         (self.completions).push_back(Completion::Failed {
             context,
             error,
-            peer_gone: false,
+            peer_gone,
         });
     }
 

@@ -11,6 +11,8 @@ pub(crate) enum DeadPeer {
     Refuses,
     /// They are taken, and fail.
     Fails,
+    /// They are taken, and fail with proof that the endpoint is gone.
+    IsReported,
     /// They are taken, and never complete.
     Swallows,
 }
@@ -53,6 +55,11 @@ impl Profile {
                 max_write_size: 1 << 30,
                 write_parts: 1,
                 receive_depth: 16,
+                transmit_depth: 256,
+                gathers: false,
+                sends_host_payloads: true,
+                sends_device_payloads: false,
+                probe_can_lie: false,
                 write_data: true,
                 target_fetches: false,
                 writes_share_a_queue: false,
@@ -75,6 +82,9 @@ impl Profile {
         profile.capabilities.inject_size = 0;
         profile.capabilities.packet_size = 8 << 10;
         profile.capabilities.receive_depth = 4;
+        profile.capabilities.sends_device_payloads = true;
+        profile.capabilities.deregistration_fences = true;
+        profile.dead_peer = DeadPeer::IsReported;
         profile.write_takes_receive = true;
         profile.writer_must_be_known = true;
         profile
@@ -103,6 +113,9 @@ impl Profile {
         let mut profile = Self::efa().named("tcp");
         profile.capabilities.inject_size = 128;
         profile.capabilities.write_parts = 4;
+        profile.capabilities.transmit_depth = usize::MAX;
+        profile.capabilities.gathers = true;
+        profile.capabilities.probe_can_lie = true;
         profile.capabilities.cuda = false;
         profile.capabilities.dmabuf = false;
         profile.address_len = 16;
@@ -119,6 +132,9 @@ impl Profile {
         profile.capabilities.packet_size = 4096;
         profile.capabilities.write_parts = 1;
         profile.capabilities.target_fetches = true;
+        profile.capabilities.transmit_depth = 256;
+        profile.capabilities.sends_host_payloads = false;
+        profile.capabilities.probe_can_lie = false;
         profile.offsets = false;
         profile.dead_peer = DeadPeer::Swallows;
         profile

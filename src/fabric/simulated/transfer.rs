@@ -69,6 +69,13 @@ impl Transfer {
         }
     }
 
+    /// None of what is left moves, and it ends in an error.
+    pub fn refuse(&mut self) {
+        self.unread.clear();
+        self.loaded.clear();
+        self.fate = Fate::Fails;
+    }
+
     /// Whether its completion waits for the bytes to land.
     fn awaits_delivery(&self) -> bool {
         matches!(self.kind, Kind::Read | Kind::Write(Signal::Delivery))
@@ -123,7 +130,8 @@ impl State {
                 self.read_piece(transfer);
             }
             transfer.break_off();
-            self.ports[from].fail(transfer.context.take(), "a transfer");
+            let is_gone = self.ports[to].closed && self.profile.dead_peer == DeadPeer::IsReported;
+            self.ports[from].fail_for(transfer.context.take(), "a transfer", is_gone);
         } else if can_end && ends && (transfer.loaded.is_empty() || self.rng.bool()) {
             let context = transfer.context.take().expect("it was checked");
             // The length of such a completion means nothing.
@@ -140,6 +148,12 @@ impl State {
     }
 
     fn read_piece(&mut self, transfer: &mut Transfer) {
+        if transfer.kind == Kind::Packet {
+            // SAFETY: `post` requires the sources to stay valid until the completion, which follows.
+            let read = |piece: Piece| unsafe { load(piece.source, piece.len) };
+            let bytes = transfer.unread.drain(..).flat_map(read).collect();
+            return self.put_on_wire(transfer, None, bytes);
+        }
         let piece = (transfer.unread).swap_remove(self.rng.usize(..transfer.unread.len()));
         // SAFETY: `post` requires the source to stay valid until the completion, which follows.
         let bytes = unsafe { load(piece.source, piece.len) };
@@ -234,7 +248,8 @@ impl State {
                     transfer.break_off();
                 }
                 transfer.context = None;
-                if self.rng.bool() {
+                // A NIC that will say that the endpoint is gone has stopped sending for it.
+                if self.rng.bool() || self.profile.dead_peer == DeadPeer::IsReported {
                     return false;
                 }
             }

@@ -1,0 +1,249 @@
+//! Registered host memory that safe code can own.
+//!
+//! The engine owns each allocation, and frees it only when its last [`Buffer`] or [`Frozen`] is
+//! gone and no request uses it. So dropping or forgetting a request frees nothing early.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use super::engine::Engine;
+use super::request::Refused;
+use crate::engine::raw;
+use crate::error::{Error, ErrorKind, Result};
+use crate::protocol::{Range, RegionId};
+
+pub(super) mod sealed {
+    /// A range of one engine's memory.
+    #[derive(Clone, Copy, Debug)]
+    pub struct View {
+        pub(in crate::api) engine: u64,
+        pub(in crate::api) range: super::Range,
+    }
+
+    pub trait Viewable {
+        fn view(&self) -> View;
+
+        /// Makes the buffer safe to use while the network may still use its present bytes, and
+        /// tells whether that could be done.
+        fn renew(&mut self) -> bool;
+    }
+}
+use sealed::{View, Viewable};
+
+/// What [`Sender::send`](crate::Sender::send) takes: a [`Buffer`], a [`Frozen`] or a
+/// [`RegionSlice`](crate::RegionSlice).
+pub trait SendBuffer: Viewable {}
+
+/// What [`Receiver::recv`](crate::Receiver::recv) takes: a [`Buffer`] or a
+/// [`RegionSlice`](crate::RegionSlice).
+pub trait RecvBuffer: Viewable {}
+
+impl View {
+    /// The range, if `engine` may use it.
+    #[inline]
+    pub(super) fn on(self, engine: u64) -> Result<Range> {
+        if self.engine != engine && self.range.len > 0 {
+            let message = "the buffer is registered with another engine than the channel's";
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        Ok(self.range)
+    }
+
+    /// A part of the view, by offsets.
+    #[inline]
+    pub(super) fn slice(mut self, part: std::ops::Range<usize>) -> Result<Self> {
+        if part.start > part.end || part.end > self.range.len {
+            let message = format!(
+                "bytes {part:?} are outside a buffer of {} bytes",
+                self.range.len
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        self.range.address += part.start;
+        self.range.len = part.len();
+        Ok(self)
+    }
+
+    fn expect_slice(self, part: std::ops::Range<usize>) -> Self {
+        self.slice(part).unwrap_or_else(|error| panic!("{error}"))
+    }
+}
+
+/// Keeps an allocation for the buffers cut from it.
+struct Allocation {
+    engine: raw::Engine,
+    region: RegionId,
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        self.engine.retire(self.region);
+    }
+}
+
+/// Registered host memory with one owner. It derefs to `[u8]`.
+///
+/// A send or a receive takes it by value and gives it back at the end, so the program cannot
+/// touch it while the network does:
+///
+/// ```compile_fail,E0382
+/// # fn f(receiver: fabwire::Receiver, mut buffer: fabwire::Buffer) {
+/// let request = receiver.recv(buffer, 0);
+/// buffer[0] = 1;
+/// # }
+/// ```
+pub struct Buffer {
+    allocation: Arc<Allocation>,
+    view: View,
+}
+
+impl Engine {
+    /// Allocates and registers `len` zeroed bytes. Registering is slow on RDMA hardware, so
+    /// keep buffers and use them again.
+    pub fn alloc(&self, len: usize) -> Result<Buffer> {
+        Ok(self.register(raw::zeroed(len)?)?)
+    }
+
+    /// Registers a vector's bytes in place.
+    pub fn register(&self, bytes: Vec<u8>) -> Result<Buffer, Refused<Vec<u8>>> {
+        Buffer::adopt(&self.raw, bytes)
+    }
+}
+
+impl Buffer {
+    fn adopt(engine: &raw::Engine, mut bytes: Vec<u8>) -> Result<Self, Refused<Vec<u8>>> {
+        let range = engine
+            .adopt(&mut bytes)
+            .map_err(|error| Refused::new(error, bytes))?;
+        let view = View {
+            engine: engine.id(),
+            range,
+        };
+        let (engine, region) = (engine.clone(), range.region);
+        let allocation = Arc::new(Allocation { engine, region });
+        Ok(Self { allocation, view })
+    }
+
+    /// Keeps the first `at` bytes and returns the rest. The two share one registration and
+    /// can be in different requests at once.
+    ///
+    /// # Panics
+    /// If `at` is past the end.
+    #[must_use]
+    pub fn split_off(&mut self, at: usize) -> Self {
+        let view = self.view.expect_slice(at..self.len());
+        self.view.range.len = at;
+        let allocation = self.allocation.clone();
+        Self { allocation, view }
+    }
+
+    /// Makes the bytes read-only, so that they can feed many sends at once.
+    pub fn freeze(self) -> Frozen {
+        Frozen(self)
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        let Range { address, len, .. } = self.view.range;
+        // SAFETY: the allocation lives as long as `self`, and no request writes to this part
+        // of it: a receive owns its buffer until the network is done with it.
+        unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(address), len) }
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        let Range { address, len, .. } = self.view.range;
+        let start = std::ptr::with_exposed_provenance_mut(address);
+        // SAFETY: as for `deref`, and no other buffer or request has this part. `Frozen`
+        // shares parts, and never lends its buffer mutably.
+        unsafe { std::slice::from_raw_parts_mut(start, len) }
+    }
+}
+
+/// Registered host memory that is read-only and cheap to clone. It derefs to `[u8]`.
+///
+/// It cannot be received into:
+///
+/// ```compile_fail,E0277
+/// # fn f(receiver: fabwire::Receiver, frozen: fabwire::Frozen) {
+/// let request = receiver.recv(frozen, 0);
+/// # }
+/// ```
+pub struct Frozen(Buffer);
+
+impl Frozen {
+    /// A part of the same bytes.
+    ///
+    /// # Panics
+    /// If `range` is not within the buffer.
+    #[must_use]
+    pub fn slice(&self, range: std::ops::Range<usize>) -> Self {
+        Self(Buffer {
+            allocation: self.0.allocation.clone(),
+            view: self.0.view.expect_slice(range),
+        })
+    }
+}
+
+impl Clone for Frozen {
+    fn clone(&self) -> Self {
+        self.slice(0..self.len())
+    }
+}
+
+impl Deref for Frozen {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Viewable for Buffer {
+    #[inline]
+    fn view(&self) -> View {
+        self.view
+    }
+
+    fn renew(&mut self) -> bool {
+        let storage = raw::zeroed(self.view.range.len).ok();
+        let fresh = storage.and_then(|bytes| Self::adopt(&self.allocation.engine, bytes).ok());
+        fresh.map(|fresh| *self = fresh).is_some()
+    }
+}
+
+impl Viewable for Frozen {
+    #[inline]
+    fn view(&self) -> View {
+        self.0.view
+    }
+
+    /// Nobody writes to it.
+    fn renew(&mut self) -> bool {
+        true
+    }
+}
+
+impl SendBuffer for Buffer {}
+impl SendBuffer for Frozen {}
+impl RecvBuffer for Buffer {}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} bytes)", self.len())
+    }
+}
+
+impl fmt::Debug for Frozen {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Frozen({} bytes)", self.len())
+    }
+}

@@ -1,0 +1,192 @@
+//! The two ends of a channel.
+
+use std::fmt;
+use std::ptr::NonNull;
+
+use super::buffer::{RecvBuffer, SendBuffer};
+use super::request::{Refused, Request, Returns};
+use crate::engine::raw;
+use crate::error::Result;
+use crate::protocol;
+use crate::stats::ChannelStats;
+
+/// The sending end of a one-way channel.
+///
+/// The k-th send with a tag lands in the k-th buffer posted with that tag. Tags do not wait for
+/// each other. Any failure ends the channel for good, on both sides.
+pub struct Sender(pub(crate) raw::Sender);
+
+/// The receiving end of a one-way channel. See [`Sender`] for the order of messages.
+pub struct Receiver(pub(crate) raw::Receiver);
+
+/// A receive buffer with its tag and, after the receive, the length of its message.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Message<B> {
+    /// The buffer. The message is its first `len` bytes, and the rest is untouched.
+    pub buffer: B,
+    /// The tag that the buffer is for.
+    pub tag: u32,
+    /// The true size of the message.
+    pub len: usize,
+}
+
+impl<B> Message<B> {
+    /// A buffer to post in a [group](Receiver::recv_group).
+    pub fn new(buffer: B, tag: u32) -> Self {
+        let len = 0;
+        Self { buffer, tag, len }
+    }
+}
+
+impl Sender {
+    /// Sends the first `len` bytes of `buffer`.
+    ///
+    /// With a limit above 0, a send of at most the limit goes eagerly while credits last, and
+    /// completes with no receive posted. Any other waits for its receive and is not copied.
+    /// A completed send is delivered, even if this side closes and exits at once.
+    ///
+    /// On tcp and shm, a small send made while others of the channel are open leaves with the next
+    /// `test` or `wait` of any request, so that they share a packet, or else within about 16 ms.
+    ///
+    /// # Errors
+    /// The channel's failure, a `len` past the buffer's end, or
+    /// [`Busy`](crate::ErrorKind::Busy) while 1,024 sends wait for their receives.
+    #[inline]
+    pub fn send<B: SendBuffer>(
+        &self,
+        buffer: B,
+        len: usize,
+        tag: u32,
+    ) -> Result<Request<B>, Refused<B>> {
+        let source =
+            (buffer.view().slice(0..len)).and_then(|view| view.on(self.0.lease.engine.id()));
+        let returns = Returns {
+            fill: |_, _| {},
+            renew: B::renew,
+        };
+        match source.and_then(|source| self.0.send(source, tag)) {
+            // SAFETY: the request is new, and of the lease's channel.
+            Ok(record) => {
+                Ok(unsafe { Request::new(self.0.lease.clone(), record, buffer, returns) })
+            }
+            Err(error) => Err(Refused::new(error, buffer)),
+        }
+    }
+
+    /// The eager limit in force, in payload bytes. At 0, eager is off.
+    pub fn eager_max_size(&self) -> usize {
+        self.0.with_channel(|channel| channel.limit())
+    }
+
+    /// The smaller of the two engines' limits: the most that can be set.
+    pub fn negotiated_eager_max_size(&self) -> usize {
+        self.0.with_channel(|channel| channel.negotiated_limit())
+    }
+
+    /// Changes the limit for later sends, from 0 up to the negotiated one. Order is kept.
+    pub fn set_eager_max_size(&self, bytes: usize) -> Result<()> {
+        self.0.with_channel(|channel| channel.set_limit(bytes))
+    }
+
+    /// What this end has sent. A rendezvous message counts once it has met its buffer.
+    pub fn stats(&self) -> ChannelStats {
+        self.0.with_channel(|channel| channel.stats())
+    }
+
+    /// Closes the channel, as dropping does. Sends that have not completed may fail.
+    ///
+    /// It waits for the peer's engine to confirm that the completed ones have arrived, up to the
+    /// peer timeout, and warns if it gives up. With sends open, or after an error, it is an abort:
+    /// that waits 5 s at most, and not for a peer that has missed its heartbeats.
+    pub fn close(self) {}
+}
+
+impl Receiver {
+    /// Posts a buffer for the next message with `tag`. A longer message fails the channel with
+    /// [`TooLong`](crate::ErrorKind::TooLong), and writes nothing.
+    ///
+    /// Messages that were sent before the sender closed or died can still be received.
+    ///
+    /// # Errors
+    /// The channel's failure, or [`Busy`](crate::ErrorKind::Busy) while 1,024 buffers wait.
+    #[inline]
+    pub fn recv<B: RecvBuffer>(
+        &self,
+        buffer: B,
+        tag: u32,
+    ) -> Result<Request<Message<B>>, Refused<B>> {
+        let message = Message::new(buffer, tag);
+        let returns = Returns::<Message<B>> {
+            fill: |message, record| message.len = record.sizes().sum(),
+            renew: |message| message.buffer.renew(),
+        };
+        match self.post(std::slice::from_ref(&message)) {
+            // SAFETY: the request is new, and of the lease's channel.
+            Ok(record) => {
+                Ok(unsafe { Request::new(self.0.lease.clone(), record, message, returns) })
+            }
+            Err(error) => Err(Refused::new(error, message.buffer)),
+        }
+    }
+
+    /// Posts 1 to 8 buffers, all or none, as one request that completes when all are filled.
+    /// The same vector comes back, so reusing it saves an allocation.
+    #[inline]
+    #[allow(
+        clippy::type_complexity,
+        reason = "an alias would hide that the vector comes back"
+    )]
+    pub fn recv_group<B: RecvBuffer>(
+        &self,
+        group: Vec<Message<B>>,
+    ) -> Result<Request<Vec<Message<B>>>, Refused<Vec<Message<B>>>> {
+        let returns = Returns::<Vec<Message<B>>> {
+            fill: |group, record| {
+                (group.iter_mut().zip(record.sizes())).for_each(|(it, len)| it.len = len)
+            },
+            renew: |group| group.iter_mut().all(|message| message.buffer.renew()),
+        };
+        match self.post(&group) {
+            // SAFETY: the request is new, and of the lease's channel.
+            Ok(record) => Ok(unsafe { Request::new(self.0.lease.clone(), record, group, returns) }),
+            Err(error) => Err(Refused::new(error, group)),
+        }
+    }
+
+    #[inline]
+    fn post<B: RecvBuffer>(&self, group: &[Message<B>]) -> Result<NonNull<protocol::Request>> {
+        let engine = self.0.lease.engine.id();
+        (self.0).recv(
+            group
+                .iter()
+                .map(|it| Ok((it.buffer.view().on(engine)?, it.tag))),
+        )
+    }
+
+    /// The negotiated eager limit, in payload bytes. The sender may use a lower one.
+    pub fn eager_max_size(&self) -> usize {
+        self.0.with_channel(|channel| channel.limit())
+    }
+
+    /// What has arrived at this end.
+    pub fn stats(&self) -> ChannelStats {
+        self.0.with_channel(|channel| channel.stats())
+    }
+
+    /// Closes the channel at once, as dropping does. Open receives fail, and messages that
+    /// were not received are dropped.
+    pub fn close(self) {}
+}
+
+impl fmt::Debug for Sender {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Sender").field(&self.0.id).finish()
+    }
+}
+
+impl fmt::Debug for Receiver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Receiver").field(&self.0.id).finish()
+    }
+}

@@ -1,0 +1,133 @@
+//! Finds a dead peer sooner than the timeout would, and decides what that proves.
+//!
+//! shm can see that a process has ended, and EFA's NIC says that a queue pair does not exist.
+//! Those are proof, which frees every buffer. On tcp a refused connection may be a firewall's
+//! work: it fails the peer, and frees nothing whose key is live.
+
+use std::time::Duration;
+
+use super::network::Network;
+use super::operations::{Purpose, Started};
+use super::route::{Peer, Verdict};
+use super::{packets, writes};
+use crate::fabric::{Fabric, Posted, Suspect};
+use crate::protocol::{Common, Loss};
+
+/// A rail that refuses connections while another works is named after this long. The rails of a
+/// dead process all fall silent sooner.
+const ONE_RAIL_GRACE: Duration = Duration::from_secs(1);
+
+/// Whether something would be gained by learning that a failed peer is gone.
+pub(super) fn seeks_proof(peer: &Peer) -> bool {
+    peer.route.verdict == Verdict::None
+        && (!peer.channels.are_settled() || peer.route.in_flight > 0)
+}
+
+/// Notes that the peer's endpoint on `rail` is closed, or on tcp that it seems so.
+pub(super) fn note_gone(peer: &mut Peer, rail: usize, common: &mut Common) {
+    let route = &mut peer.route;
+    route.gone |= 1 << rail;
+    if route.gone.count_ones() as usize == route.addresses.len() && route.all_gone_at.is_none() {
+        route.all_gone_at = Some(common.now);
+        // The verdict waits for the next tick, so that all that the peer sent is polled first.
+        peer.schedule(common.now + Duration::from_nanos(1), common);
+    }
+}
+
+/// Probes the rails on which the peer is suspect. Returns whether it is now known to be gone.
+pub(super) fn look_into<F: Fabric>(
+    network: &mut Network<F>,
+    peer: &mut Peer,
+    common: &mut Common,
+) -> bool {
+    if peer.route.verdict != Verdict::None || (peer.is_over() && !seeks_proof(peer)) {
+        return false;
+    }
+    let (now, can_lie) = (common.now, network.rails.capabilities.probe_can_lie);
+    let (ours, theirs) = (&common.local.identity, peer.identity());
+    let is_local = ours.pid_space != 0 && ours.pid_space == theirs.pid_space;
+    let local_pid = is_local.then_some(theirs.pid.get());
+    let (mut any_works, mut dead_rail) = (false, None);
+    for rail in 0..peer.route.addresses.len() {
+        let suspect_for = peer.liveness.suspect_for(rail, now);
+        let is_suspect = suspect_for.is_some() || peer.is_over();
+        let suspect = Suspect {
+            address: peer.route.addresses[rail],
+            local_pid,
+            refusing: peer.liveness.is_refusing(rail, now),
+        };
+        if !is_suspect {
+            any_works = true;
+            peer.route.gone &= !(1 << rail);
+            peer.route.all_gone_at = None;
+        } else if peer.route.gone & 1 << rail != 0 {
+            dead_rail = dead_rail.or(Some(rail).filter(|_| suspect_for >= Some(ONE_RAIL_GRACE)));
+        } else if network.rails.endpoints[rail].is_gone(suspect) {
+            note_gone(peer, rail, common);
+        }
+    }
+    if peer.route.all_gone_at.is_some_and(|since| since < now) {
+        peer.lose(if can_lie { Loss::Refused } else { Loss::Gone }, common);
+        peer.route.verdict = if can_lie {
+            Verdict::CutOff
+        } else {
+            Verdict::Gone
+        };
+    } else if let Some(rail) = dead_rail.filter(|_| any_works) {
+        peer.lose(Loss::RailRefused(rail), common);
+    }
+    peer.route.verdict == Verdict::Gone
+}
+
+/// Whether the provider has no connection to a peer that is cut off. No write of that peer is
+/// under way then, and a later one must find a live key.
+pub(super) fn is_disconnected<F: Fabric>(
+    network: &mut Network<F>,
+    peer: &mut Peer,
+    common: &mut Common,
+) -> bool {
+    peer.route.verdict == Verdict::CutOff
+        && (0..peer.route.addresses.len()).all(|rail| {
+            matches!(
+                packets::post_signal(network, peer, rail, common),
+                Ok(Posted::Later)
+            )
+        })
+}
+
+/// Lets go of all that a peer holds, once its endpoints or ours are closed for certain. Some
+/// providers never complete what was posted to a dead peer, so those operations are abandoned.
+pub(super) fn fence<F: Fabric>(network: &mut Network<F>, peer: &mut Peer, common: &mut Common) {
+    let id = peer.id();
+    let is_its =
+        |it: &Purpose| matches!(it, Purpose::Send(to, ..) | Purpose::Write(to, ..) if *to == id);
+    peer.route.has_abandoned |= peer.route.in_flight > 0;
+    if peer.route.in_flight > 0 {
+        for started in network.operations.select(is_its) {
+            abandon(network, started, peer, common);
+        }
+    }
+    packets::drop_held(network, peer, common);
+    peer.fence(common);
+}
+
+/// Ends a send or a write to `peer` for its request, but not for its context and its packet.
+pub(super) fn abandon<F: Fabric>(
+    network: &mut Network<F>,
+    started: Started,
+    peer: &mut Peer,
+    common: &mut Common,
+) {
+    network.count_ended(&mut peer.route);
+    let purpose = network.operations.purpose(started);
+    match std::mem::replace(purpose, Purpose::Abandoned(None)) {
+        Purpose::Send(_, packet, payload) => {
+            *purpose = Purpose::Abandoned(Some(packet));
+            if let Some(part) = payload {
+                peer.channels.finish_payload(part, &mut peer.outbox, common);
+            }
+        }
+        Purpose::Write(_, entry, write) => writes::end(peer, (entry, &write), common),
+        _ => unreachable!("only sends and writes have a peer"),
+    }
+}

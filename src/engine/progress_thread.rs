@@ -1,0 +1,150 @@
+//! The process's one background thread. It drives the engines that their owners leave idle,
+//! so that handshakes finish and heartbeats flow while the application computes.
+
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, Once, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use super::closing::closed;
+use super::shared::{Activity, Shared};
+use crate::error::{Error, ErrorKind, Result};
+
+/// After an answer the thread keeps polling this long, for the peer's next word.
+const SPIN_TIME: Duration = Duration::from_micros(200);
+
+/// Sleeps start here and double up to the bound for the engines' activity.
+const FIRST_SLEEP: Duration = Duration::from_micros(50);
+
+fn longest_sleep(activity: Activity) -> Duration {
+    match activity {
+        Activity::Idle | Activity::Attended => Duration::from_millis(8),
+        Activity::Transmitting | Activity::Answering => Duration::from_millis(1),
+    }
+}
+
+#[derive(Default)]
+struct Roster {
+    engines: Vec<Arc<Shared>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+/// The standard library's locks, because they keep no global state for a fork to tear.
+#[derive(Default)]
+struct Progress {
+    roster: Mutex<Roster>,
+    changed: Condvar,
+}
+
+/// Never freed. A forked child starts over with none, since the parent's may be locked.
+static PROGRESS: AtomicPtr<Progress> = AtomicPtr::new(null_mut());
+static FORKS: AtomicU64 = AtomicU64::new(0);
+
+/// How many forks lie between this process and the one that first opened an engine.
+#[inline(always)]
+pub(super) fn forks() -> u64 {
+    FORKS.load(Ordering::Relaxed)
+}
+
+extern "C" fn in_forked_child() {
+    FORKS.fetch_add(1, Ordering::Relaxed);
+    PROGRESS.store(null_mut(), Ordering::Relaxed);
+}
+
+/// Delivers completed sends, and stops the thread before libfabric's destructor runs under it.
+extern "C" fn at_exit() {
+    let _ = std::panic::catch_unwind(|| {
+        let engines = Progress::get().lock().engines.clone();
+        let engines = Vec::from_iter(engines.iter().filter(|engine| engine.is_reachable()));
+        // The engines may be each other's peers, so all begin before any waits.
+        (engines.iter()).for_each(|engine| engine.with(|core| core.begin_shutdown(&closed())));
+        engines.iter().for_each(|engine| close(engine));
+    });
+}
+
+impl Progress {
+    fn get() -> &'static Self {
+        let mut progress = PROGRESS.load(Ordering::Acquire);
+        if progress.is_null() {
+            let new = Box::into_raw(Box::default());
+            let swap =
+                PROGRESS.compare_exchange(progress, new, Ordering::AcqRel, Ordering::Acquire);
+            progress = swap.err().unwrap_or(new);
+        }
+        // SAFETY: the pointer came from a box that is never freed.
+        unsafe { &*progress }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Roster> {
+        self.roster.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn run(&self) {
+        let (me, mut sleep, mut spin_until) = (thread::current().id(), FIRST_SLEEP, None);
+        let mut engines = Vec::new();
+        loop {
+            let roster = self.lock();
+            if roster.thread.as_ref().map(|t| t.thread().id()) != Some(me) {
+                return;
+            }
+            engines.extend(roster.engines.iter().cloned());
+            drop(roster);
+            let activities = engines.drain(..).map(|engine| engine.attend());
+            let activity = activities.max().unwrap_or(Activity::Idle);
+
+            if activity == Activity::Answering {
+                (sleep, spin_until) = (FIRST_SLEEP, Some(Instant::now() + SPIN_TIME));
+            }
+            spin_until = spin_until.filter(|&end| Instant::now() < end);
+            if spin_until.is_some() {
+                thread::yield_now();
+                continue;
+            }
+            sleep = (sleep * 2).min(longest_sleep(activity));
+            let roster = self.lock();
+            if roster.thread.is_some() {
+                drop(self.changed.wait_timeout(roster, sleep));
+            }
+        }
+    }
+}
+
+pub(super) fn add(engine: Arc<Shared>) -> Result<()> {
+    static HOOKS: Once = Once::new();
+    // SAFETY: both functions live as long as the process: the plugin is never unloaded.
+    HOOKS.call_once(|| unsafe {
+        libc::pthread_atfork(None, None, Some(in_forked_child));
+        libc::atexit(at_exit);
+    });
+    let progress = Progress::get();
+    let mut roster = progress.lock();
+    if roster.thread.is_none() {
+        let spawned = crate::thread::spawn("fabwire", || progress.run());
+        roster.thread = Some(spawned.map_err(|cause| {
+            let message = format!("cannot start the progress thread: {cause}; see `ulimit -u`");
+            Error::new(ErrorKind::Exhausted, message)
+        })?);
+    }
+    roster.engines.push(engine);
+    Ok(())
+}
+
+/// Closes an engine, and takes it off the roster. The thread ends with the last engine.
+pub(super) fn close(engine: &Shared) {
+    engine.close(&closed());
+    let progress = Progress::get();
+    let mut roster = progress.lock();
+    roster
+        .engines
+        .retain(|other| !std::ptr::eq(&**other, engine));
+    let last = roster.engines.is_empty();
+    let thread = roster.thread.take_if(|_| last);
+    drop(roster);
+    // A logger that runs on the thread may drop the last engine.
+    if let Some(thread) = thread.filter(|it| it.thread().id() != thread::current().id()) {
+        progress.changed.notify_all();
+        // A panic there has been reported already.
+        let _ = thread.join();
+    }
+}

@@ -1,0 +1,91 @@
+//! What the engine keeps for each peer: its addresses, and what the provider has or has refused.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::operations::SendPart;
+use super::packet_pool::Packet;
+use crate::fabric::PeerAddress;
+use crate::protocol::limits::MAX_RAILS;
+use crate::protocol::{self, Span};
+
+pub(crate) type Peer = protocol::Peer<Route>;
+pub(crate) type Peers = protocol::Peers<Route>;
+
+/// A packet whose frames are in place. Its header is written when it is posted.
+#[derive(Clone, Copy)]
+pub(super) struct Built {
+    pub packet: Packet,
+    pub len: usize,
+    /// The payload of its last frame, if that is sent from its own registration.
+    pub payload: Option<(SendPart, Span)>,
+}
+
+/// A packet into which a payload is read from device memory.
+pub(super) struct Staged {
+    pub built: Built,
+    pub part: SendPart,
+    pub is_read: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Route {
+    pub(super) addresses: arrayvec::ArrayVec<PeerAddress, MAX_RAILS>,
+    /// Sends and writes in the provider's hands, and the bytes of those writes.
+    pub(super) in_flight: usize,
+    pub(super) write_bytes: usize,
+    /// Bytes written since the peer was last sent anything that it notices.
+    pub(super) unnoticed_bytes: usize,
+    pub(super) packet_rail: usize,
+    pub(super) write_rail: usize,
+    /// A packet that the provider did not take. It goes before any other.
+    pub(super) stalled: Option<Built>,
+    /// In the order of their frames. No other data is packed until these have gone.
+    pub(super) staged: VecDeque<Staged>,
+    /// Whether it is in the transmitter's queue.
+    pub(super) is_listed: bool,
+    pub(super) refusals: Option<Refusals>,
+    /// A bit for each rail whose endpoint seems closed, and since when all do.
+    pub(super) gone: u8,
+    pub(super) all_gone_at: Option<Duration>,
+    pub(super) verdict: Verdict,
+    /// Whether the provider may hold operations for it that will never end.
+    pub(super) has_abandoned: bool,
+}
+
+/// Attempts in a row that the provider did not take.
+#[derive(Clone, Copy)]
+pub(super) struct Refusals {
+    pub since: Duration,
+    pub count: u32,
+    /// How many turns to skip before the next.
+    pub skip: u32,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Verdict {
+    #[default]
+    None,
+    /// Its host refuses connections on every rail. It may still live, behind a firewall.
+    CutOff,
+    /// Its endpoints are closed for certain.
+    Gone,
+}
+
+impl Route {
+    #[inline]
+    pub(super) fn holds_packets(&self) -> bool {
+        self.stalled.is_some() || !self.staged.is_empty()
+    }
+
+    /// The oldest staged packet, if its read has ended.
+    pub(super) fn pop_read(&mut self) -> Option<Staged> {
+        (self.staged.front()?.is_read).then(|| self.staged.pop_front())?
+    }
+}
+
+/// The rail after `rail`.
+#[inline]
+pub(super) fn next_rail(rail: usize, rails: usize) -> usize {
+    if rail + 1 < rails { rail + 1 } else { 0 }
+}

@@ -1,0 +1,124 @@
+//! What an engine does as time passes. No call does more than a little of it.
+
+use std::time::Duration;
+
+use super::closing::closed_for;
+use super::core::Core;
+use super::inquest;
+use super::route::Peer;
+use crate::error::Error;
+use crate::fabric::Fabric;
+use crate::protocol::{Notice, PeerId};
+
+/// No tick counts for more, so a pause of our own process is not held against its peers.
+const LONGEST_TICK: Duration = Duration::from_millis(250);
+
+/// How many peers' timers one call runs. On tcp each heartbeat is a system call.
+const TIMERS_PER_CALL: usize = 2;
+
+/// How long a write to a failed peer may hold up a queue that all peers share.
+const JAM_TIME: Duration = Duration::from_secs(1);
+
+impl<F: Fabric> Core<F> {
+    /// Moves the clock on. Poll first: only a peer that has been listened to can be found silent.
+    pub fn tick(&mut self, elapsed: Duration) {
+        if self.network.rails.are_closed() {
+            return;
+        }
+        let before = self.common.now;
+        self.common.now += elapsed.min(LONGEST_TICK);
+        let mut events = Vec::new();
+        for rail in 0..self.network.rails.endpoints.len() {
+            self.network.rails.endpoints[rail].poll_events(&mut events);
+            events
+                .drain(..)
+                .for_each(|event| self.handle_completion(event, rail));
+        }
+        if before.as_secs() != self.common.now.as_secs() {
+            self.look_for_local_fault();
+        }
+        self.tidy_memory();
+    }
+
+    /// A provider that cannot accept a connection says nothing, and only the peer would notice.
+    fn look_for_local_fault(&mut self) {
+        let fault = self.network.rails.endpoints[0].diagnose();
+        if let Some(fault) = fault.as_ref().filter(|_| self.common.local_fault.is_none()) {
+            self.common.warn(fault);
+        }
+        self.common.local_fault = fault;
+    }
+
+    fn tidy_memory(&mut self) {
+        let (regions, turn) = (&self.common.regions, self.common.now.as_micros() as usize);
+        let region = turn
+            .checked_rem(regions.retiring().len())
+            .map(|it| regions.retiring()[it]);
+        if let Some(region) = region.filter(|&region| regions.has_few_users(region)) {
+            self.fence_region(region, false);
+        }
+        let rails = &mut self.network.rails;
+        self.memory.free_unused(rails, &mut self.common);
+        let receives = self.receives.per_rail() * rails.endpoints.len();
+        if std::mem::replace(&mut self.network.traffic_at_tick, self.network.traffic)
+            == self.network.traffic
+            && let Err(error) = self.network.pool.shrink(receives, rails)
+        {
+            self.common.warn(&error);
+        }
+    }
+
+    /// Runs the timers of a few peers. Returns whether more are due.
+    pub fn run_timers(&mut self) -> bool {
+        for _ in 0..TIMERS_PER_CALL {
+            match self.peers.poll_timer(&mut self.common) {
+                Some(id) if !self.network.rails.are_closed() => self.run_timers_of(id),
+                _ => return false,
+            }
+        }
+        self.post_copies();
+        self.common.has_due_timer()
+    }
+
+    fn run_timers_of(&mut self, id: PeerId) {
+        let (network, common) = (&mut self.network, &mut self.common);
+        let peer = &mut self.peers.table[id];
+        let is_gone = inquest::look_into(network, peer, common);
+        if network.rails.capabilities.writes_share_a_queue
+            && peer.route.write_bytes > 0
+            && (is_gone || (peer.is_over() && peer.liveness.silence(common.now) >= JAM_TIME))
+        {
+            // An error for every channel is better than a hang for every later write.
+            let error = jammed(peer, &common.local.provider);
+            common.warn(&error);
+            self.begin_shutdown(&error);
+            return self.finish_shutdown();
+        } else if is_gone {
+            inquest::fence(network, peer, common);
+        }
+        peer.handle_timer(inquest::seeks_proof(peer), common);
+        self.transmitter.serve(network, peer, common);
+        if peer.is_finished(common.now) && peer.route.in_flight == 0 {
+            // The address of a peer with abandoned operations must stay.
+            let addresses = peer
+                .route
+                .addresses
+                .iter()
+                .filter(|_| !peer.route.has_abandoned);
+            for (endpoint, &address) in network.rails.endpoints.iter_mut().zip(addresses) {
+                common
+                    .notices
+                    .extend(endpoint.remove(address).err().map(Notice::Detail));
+            }
+            self.peers.remove(id, common);
+        }
+    }
+}
+
+fn jammed(peer: &Peer, provider: &str) -> Error {
+    closed_for(format_args!(
+        "peer {} was lost with a write under way, after which `{provider}` completes no other. \
+         Open a new engine, or use libfabric 2.6",
+        peer.outbox.terms.name
+    ))
+}

@@ -1,0 +1,164 @@
+//! Posts the RDMA writes of one peer's rendezvous messages, and ends them.
+
+use arrayvec::ArrayVec;
+
+use super::network::{Network, local, remote, source_bytes};
+use super::operations::Purpose;
+use super::packets;
+use super::route::{Peer, next_rail};
+use crate::error::Result;
+use crate::fabric::{Capabilities, Fabric, MAX_WRITE_PARTS, Operation, Posted, Signal};
+use crate::protocol::{Common, Id, PostedWrite, SenderKey, Write, WriteLimits};
+
+/// How many of the longest pieces one peer may have under way on each rail.
+const PIECES_IN_FLIGHT: usize = 4;
+
+pub(super) fn limits(capabilities: &Capabilities, use_write_data: bool) -> WriteLimits {
+    // On tcp a heartbeat waits behind a piece, and must get through a slow link in time.
+    let longest = if capabilities.gathers {
+        1 << 20
+    } else {
+        4 << 20
+    };
+    let longest = capabilities.max_write_size.min(longest);
+    let longest_signalled = match capabilities {
+        _ if !(capabilities.write_data && use_write_data) => 0,
+        // Our completion would not say that the target has fetched the bytes.
+        Capabilities {
+            target_fetches: true,
+            inject_size,
+            ..
+        } => *inject_size,
+        _ => longest,
+    };
+    WriteLimits {
+        longest,
+        longest_signalled,
+        messages: capabilities.write_parts,
+    }
+}
+
+/// Posts writes until the peer has none left, or has had its share. [`Posted::Later`] means that
+/// the provider refused one.
+#[inline(never)]
+pub(super) fn post_all<F: Fabric>(
+    network: &mut Network<F>,
+    peer: &mut Peer,
+    common: &mut Common,
+) -> Result<Posted> {
+    while let Some(&entry) = peer.outbox.writing.front() {
+        let sender = peer.channels.senders.get(entry);
+        let Some(write) = sender.and_then(|sender| sender.next_write(&peer.outbox)) else {
+            peer.outbox.writing.pop_front();
+            continue;
+        };
+        if peer.route.in_flight > 0 && !has_room(network, peer) {
+            break;
+        }
+        if post(network, peer, (entry, write), common)? == Posted::Later {
+            peer.handle_refused(peer.route.write_rail, common);
+            return Ok(Posted::Later);
+        }
+    }
+    Ok(Posted::Yes)
+}
+
+#[inline]
+fn has_room<F: Fabric>(network: &Network<F>, peer: &Peer) -> bool {
+    let terms = &peer.outbox.terms;
+    // A provider with short writes would be starved by a bound of a few pieces.
+    let most_bytes = PIECES_IN_FLIGHT * terms.rails * terms.writes.longest.max(1 << 20);
+    peer.route.write_bytes < most_bytes && network.has_room_for_data(&peer.route)
+}
+
+#[inline]
+fn post<F: Fabric>(
+    network: &mut Network<F>,
+    peer: &mut Peer,
+    (entry, write): (Id<SenderKey>, Write),
+    common: &mut Common,
+) -> Result<Posted> {
+    let (rail, sender) = (peer.route.write_rail, &mut peer.channels.senders[entry]);
+    let (to, (source, target)) = (peer.route.addresses[rail], sender.piece(0, &write, rail));
+    let injects = write.len <= network.rails.capabilities.inject_size
+        && (write.signalled && write.messages == 1 && !source.on_device);
+    let endpoint = &mut network.rails.endpoints[rail];
+    let posted = if injects {
+        // SAFETY: the send is open and from host memory, and an injection keeps no reference.
+        unsafe {
+            endpoint.post(Operation::InjectWrite {
+                to,
+                bytes: source_bytes(source),
+                target: remote(target),
+                data: write.data.0,
+            })
+        }
+    } else {
+        let mut parts = ArrayVec::<_, MAX_WRITE_PARTS>::new();
+        parts.push((local(source, rail, common), remote(target)));
+        for message in 1..write.messages {
+            let (source, target) = sender.piece(message, &write, rail);
+            parts.push((local(source, rail, common), remote(target)));
+        }
+        let operation = Operation::Write {
+            to,
+            parts: &parts,
+            signal: if write.signalled {
+                Signal::Data(write.data.0)
+            } else {
+                Signal::Delivery
+            },
+            context: network.operations.next_context(),
+        };
+        // SAFETY: the write becomes a part of each send, which holds its region until then.
+        unsafe { endpoint.post(operation) }
+    };
+    if posted? == Posted::Later {
+        return Ok(Posted::Later);
+    }
+    let posted = sender.handle_write_posted(write, &mut peer.outbox, common);
+    peer.route.write_rail = next_rail(rail, peer.outbox.terms.rails);
+    common.stats.writes_posted += 1;
+    network.traffic += 1;
+    if injects {
+        (peer.channels).handle_write_end((entry, &posted), &mut peer.outbox, common);
+    } else {
+        network
+            .operations
+            .start(Purpose::Write(peer.id(), entry, posted));
+        network.count_posted(&mut peer.route);
+        peer.route.write_bytes += posted.bytes();
+    }
+    match write.signalled {
+        true => peer.liveness.handle_sent(rail, common.now),
+        false => note_unnoticed(network, peer, (rail, write.len), common)?,
+    }
+    Ok(Posted::Yes)
+}
+
+/// A write without CQ data shows the peer no life, while it may hold up heartbeats for long. So
+/// one follows each piece.
+#[inline(never)]
+fn note_unnoticed<F: Fabric>(
+    network: &mut Network<F>,
+    peer: &mut Peer,
+    (rail, len): (usize, usize),
+    common: &mut Common,
+) -> Result<()> {
+    peer.liveness.handle_taken(rail);
+    peer.route.unnoticed_bytes += len;
+    if common.local.gathers && peer.route.unnoticed_bytes >= peer.outbox.terms.writes.longest / 2 {
+        peer.route.unnoticed_bytes = 0;
+        peer.request_heartbeat(rail);
+        let _: Posted = packets::post_signal(network, peer, rail, common)?;
+    }
+    Ok(())
+}
+
+/// A write has ended or is abandoned. If it failed, fail the peer first.
+#[inline]
+pub(super) fn end(peer: &mut Peer, write: (Id<SenderKey>, &PostedWrite), common: &mut Common) {
+    peer.route.write_bytes -= write.1.bytes();
+    peer.channels
+        .handle_write_end(write, &mut peer.outbox, common);
+}

@@ -1,0 +1,119 @@
+//! What all peers and channels of one engine share.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::time::Duration;
+
+use super::handle::Handle;
+use super::ids::PeerId;
+use super::listeners::{ListenerId, Listeners};
+use super::local::Local;
+use super::regions::Regions;
+use super::spares::Spares;
+use super::tokens::Tokens;
+use crate::error::Error;
+use crate::stats::{EngineStats, Profile};
+
+/// Closes that follow an error this soon are taken to be its result. A server that lost a client
+/// long ago still closes in order.
+const ABORT_MEMORY: Duration = Duration::from_secs(60);
+
+/// Something for the log.
+pub(crate) enum Notice {
+    Warning(Error),
+    Detail(Error),
+}
+
+pub(crate) struct Common {
+    pub local: Local,
+    pub regions: Regions,
+    /// For eager messages that come before their receive, or in fragments.
+    pub spare_payloads: Spares,
+    /// For packets that come before their turn.
+    pub spare_packets: Spares,
+    /// Packet counters, and the totals of channels that are gone.
+    pub stats: EngineStats,
+    /// For the engine to log, outside its lock.
+    pub notices: Vec<Notice>,
+    /// The sum of all ticks. Pauses of our own process are left out.
+    pub now: Duration,
+    pub profile: Option<Box<Profile>>,
+    /// A finer time than `now`, which only the profile needs.
+    pub profile_time: Duration,
+    /// When a channel last ended with requests open, or in an error.
+    pub(super) last_abort: Option<Duration>,
+    /// Why no new channel can be made.
+    pub(super) closed: Option<Error>,
+    /// A limit of this process that is reached just now, for the errors that it may explain.
+    pub local_fault: Option<Error>,
+    pub listeners: Listeners,
+    /// How many peers the engine has.
+    pub(super) peers: usize,
+    pub(super) tokens: Tokens,
+    /// Receive buffers that have no message yet.
+    pub(super) posted_buffers: usize,
+    /// When each peer's timers are due, with the bits of its id. Stale entries are skipped.
+    pub(super) timers: BinaryHeap<Reverse<(Duration, u64)>>,
+    /// The peers that were sent messages since a closing sender last asked for confirmations.
+    pub(super) unconfirmed: Vec<PeerId>,
+}
+
+impl Common {
+    pub fn new(local: Local, profile: bool) -> Self {
+        Self {
+            tokens: Tokens::new((local.seed >> 32) as u32),
+            local,
+            regions: Regions::default(),
+            spare_payloads: Spares::default(),
+            spare_packets: Spares::default(),
+            stats: EngineStats::default(),
+            notices: Vec::new(),
+            now: Duration::ZERO,
+            profile: profile.then(Box::default),
+            profile_time: Duration::ZERO,
+            last_abort: None,
+            closed: None,
+            local_fault: None,
+            listeners: Listeners::default(),
+            peers: 0,
+            posted_buffers: 0,
+            timers: BinaryHeap::new(),
+            unconfirmed: Vec::new(),
+        }
+    }
+
+    /// Refuses new channels from now on. Returns the first error that was given for that.
+    pub fn close(&mut self, error: &Error) -> Error {
+        self.closed.get_or_insert_with(|| error.clone()).clone()
+    }
+
+    /// Fails once the engine is closing.
+    pub fn check_open(&self) -> crate::Result<()> {
+        self.closed.clone().map_or(Ok(()), Err)
+    }
+
+    /// `nonce` must be random: it keeps the holder of one handle from other listeners.
+    pub fn listen(&mut self, nonce: u64) -> crate::Result<(ListenerId, Handle)> {
+        self.check_open()?;
+        let id = self.listeners.open(nonce);
+        Ok((id, Handle::new(&self.local, id.to_bits(), nonce)))
+    }
+
+    /// Whether a close that begins now is part of an abort, and must not wait for a silent peer.
+    pub fn is_aborting(&self) -> bool {
+        (self.last_abort).is_some_and(|time| self.now - time < ABORT_MEMORY)
+    }
+
+    pub fn has_due_timer(&self) -> bool {
+        (self.timers.peek()).is_some_and(|&Reverse((time, _))| time <= self.now)
+    }
+
+    pub fn warn(&mut self, error: &Error) {
+        self.notices.push(Notice::Warning(error.clone()));
+    }
+
+    /// Counts something from the wire that could not be used.
+    pub fn count_dropped(&mut self) {
+        self.stats.packets_dropped += 1;
+    }
+}

@@ -1,0 +1,48 @@
+//! Listeners, and the channels that wait at each to be accepted.
+
+use std::collections::VecDeque;
+
+use super::frame::Reason;
+use super::ids::ReceiverId;
+use super::limits::MAX_BACKLOG;
+use super::table::{Id, Table};
+
+pub(crate) type ListenerId = Id<Listener>;
+
+pub(crate) struct Listener {
+    nonce: u64,
+    /// Channels that are open already, so that neither side waits for the other's calls.
+    backlog: VecDeque<ReceiverId>,
+}
+
+#[derive(Default)]
+pub(crate) struct Listeners(Table<Listener>);
+
+impl Listeners {
+    pub(super) fn open(&mut self, nonce: u64) -> ListenerId {
+        let backlog = VecDeque::new();
+        self.0.insert(Listener { nonce, backlog })
+    }
+
+    /// Whether a peer's new channel may join a backlog, or the code of a [`Reason`] why not.
+    pub fn admit(&self, id: ListenerId, nonce: u64) -> Result<(), u8> {
+        match self.0.get(id).filter(|listener| listener.nonce == nonce) {
+            None => Err(Reason::NO_LISTENER),
+            Some(listener) if listener.backlog.len() >= MAX_BACKLOG => Err(Reason::BACKLOG_FULL),
+            Some(_) => Ok(()),
+        }
+    }
+
+    pub fn enqueue(&mut self, id: ListenerId, receiver: ReceiverId) {
+        self.0[id].backlog.push_back(receiver);
+    }
+
+    pub fn accept(&mut self, id: ListenerId) -> Option<ReceiverId> {
+        self.0[id].backlog.pop_front()
+    }
+
+    /// Returns the channels that were never accepted.
+    pub fn close(&mut self, id: ListenerId) -> VecDeque<ReceiverId> {
+        self.0.remove(id).map(|it| it.backlog).unwrap_or_default()
+    }
+}

@@ -1,0 +1,53 @@
+//! What this engine is, and what its provider can do, as far as the protocol must know.
+
+use std::time::Duration;
+
+use arrayvec::ArrayVec;
+
+use super::limits::MAX_RAILS;
+use super::wire::{Address, Identity};
+
+pub(crate) struct Local {
+    /// Random. Only those who were given a handle know it.
+    pub engine: u64,
+    /// Random. The engine's nonces and tokens start from here, so they differ from those of an
+    /// engine that had its address before.
+    pub seed: u64,
+    pub identity: Identity,
+    pub provider: String,
+    /// One for each rail.
+    pub addresses: ArrayVec<Address, MAX_RAILS>,
+    /// The device of each rail, for error messages.
+    pub device_names: Vec<String>,
+    pub eager_max_size: usize,
+    pub peer_timeout: Option<Duration>,
+    pub packet_size: usize,
+    /// How many unacknowledged packets one peer may have on the way here.
+    pub window: u32,
+    /// Whether a post costs so much, as a system call does, that frames should wait to share a
+    /// packet and buffers be advertised only on demand. False on a NIC.
+    pub gathers: bool,
+    /// Whether the caller tests every request soon after making it, as NCCL does, so that even a
+    /// lone request may wait for company.
+    pub caller_tests_soon: bool,
+    pub writes: WriteLimits,
+}
+
+impl Local {
+    /// Whether a channel with this eager `limit` advertises buffers only while its sender asks.
+    #[inline]
+    pub(super) fn advertises_on_demand(&self, limit: usize) -> bool {
+        self.gathers && limit > 0
+    }
+}
+
+/// What decides how a rendezvous message is cut into writes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct WriteLimits {
+    /// The longest write.
+    pub longest: usize,
+    /// The longest write that may carry remote CQ data. 0 where there is none.
+    pub longest_signalled: usize,
+    /// How many messages may share a write.
+    pub messages: usize,
+}

@@ -1,0 +1,180 @@
+//! The sender's half of matching: the k-th send with a tag meets the k-th buffer with that tag.
+//!
+//! Advertisements and eager messages cross on the wire. Both sides resolve that by the same
+//! rule: an advertisement goes to the oldest send with its tag that the receiver had not matched
+//! when the advertisement was made. The receiver's half is [`Posted::find`](super::posted).
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::frame::{Advert, Claim, Target, Violation};
+use super::limits::{MAX_OPEN, MAX_RAILS};
+use super::regions::Span;
+use super::requests::RequestIndex;
+use super::table::take;
+
+/// A send that has no buffer yet.
+pub(super) struct Waiting {
+    pub request: RequestIndex,
+    pub source: Span,
+    pub tag: u32,
+    /// How many eager messages came before its `Reserve` frame, if it has had one. If not, all
+    /// eager messages with its tag are older than it.
+    pub reserved_after: Option<u64>,
+    /// For the profile.
+    pub since: Duration,
+}
+
+/// An advertised buffer.
+#[derive(Clone, Copy)]
+pub(super) struct Offer {
+    pub advert: Advert,
+    pub targets: [Target; MAX_RAILS],
+}
+
+/// Eager messages with one tag and consecutive numbers.
+struct Run {
+    tag: u32,
+    first: u64,
+    end: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Matcher {
+    waiting: VecDeque<Waiting>,
+    /// Advertisements that no send has used. None shares a tag with a waiting send.
+    offers: VecDeque<Offer>,
+    /// Eager messages that may yet meet an advertisement which is on its way here.
+    crossing: VecDeque<Run>,
+    /// The number after that of the last buffer advertised.
+    horizon: u64,
+}
+
+impl Matcher {
+    #[inline]
+    pub fn waiting(&self) -> &VecDeque<Waiting> {
+        &self.waiting
+    }
+
+    /// The advertisement that the next send with `tag` meets, with its position.
+    #[inline]
+    pub fn find_offer(&self, tag: u32) -> Option<(usize, &Offer)> {
+        match self.offers.front()? {
+            offer if offer.advert.tag == tag => Some((0, offer)),
+            _ => self.find_later_offer(tag),
+        }
+    }
+
+    #[cold]
+    fn find_later_offer(&self, tag: u32) -> Option<(usize, &Offer)> {
+        (self.offers.iter().enumerate()).find(|(_, offer)| offer.advert.tag == tag)
+    }
+
+    #[inline]
+    pub fn remove_offer(&mut self, position: usize) {
+        take(&mut self.offers, position);
+    }
+
+    pub fn wait(&mut self, send: Waiting) {
+        self.waiting.push_back(send);
+    }
+
+    pub fn pop_waiting(&mut self) -> Option<Waiting> {
+        self.waiting.pop_front()
+    }
+
+    /// Gives the claim of the eager message with this `number`, which meets no known offer.
+    #[inline]
+    pub fn claim_unadvertised(&mut self, tag: u32, number: u64) -> Claim {
+        match self.crossing.back_mut() {
+            Some(run) if run.tag == tag && run.end == number => run.end += 1,
+            _ => self.start_run(tag, number),
+        }
+        self.claim_from_horizon(tag)
+    }
+
+    #[inline(never)]
+    fn start_run(&mut self, tag: u32, first: u64) {
+        let end = first + 1;
+        self.crossing.push_back(Run { tag, first, end });
+    }
+
+    #[inline]
+    fn claim_from_horizon(&self, tag: u32) -> Claim {
+        let (tag, from) = (tag.into(), self.horizon.into());
+        Claim { tag, from }
+    }
+
+    /// Gives a claim for each waiting send that the eager message with this `number` is about to
+    /// overtake, to keep that send's place in the receiver's line.
+    pub fn reserve_overtaken(&mut self, tag: u32, number: u64) -> impl Iterator<Item = Claim> {
+        let claim = self.claim_from_horizon(tag);
+        let sends = self.waiting.iter_mut();
+        let overtaken = sends.filter(move |send| send.tag == tag && send.reserved_after.is_none());
+        overtaken.map(move |send| {
+            send.reserved_after = Some(number);
+            claim
+        })
+    }
+
+    /// Eager messages that the receiver has seen can cross no later advertisement.
+    #[inline]
+    pub fn forget_crossing(&mut self, seen: u64) {
+        while let Some(run) = self.crossing.front_mut() {
+            if run.end > seen {
+                return run.first = run.first.max(seen);
+            }
+            self.crossing.pop_front();
+        }
+    }
+
+    /// Returns the waiting send that meets the buffer, if one does. Otherwise the advertisement
+    /// is kept for a later send, or dropped because an eager message has crossed it.
+    #[inline]
+    pub fn handle_advert(&mut self, offer: &Offer) -> Result<Option<Waiting>, Violation> {
+        let Advert { number, tag, .. } = offer.advert;
+        if number.get() < self.horizon || self.offers.len() >= MAX_OPEN {
+            return Err(Violation(&"an advertisement out of order, or one too many"));
+        }
+        let tag = tag.get();
+        self.horizon = number.get().saturating_add(1);
+        self.forget_crossing(offer.advert.eager_seen.get());
+        let waiting = match self.waiting.front() {
+            None => None,
+            Some(send) if send.tag == tag => Some(0),
+            Some(_) => self.waiting.iter().position(|send| send.tag == tag),
+        };
+        if !self.crossing.is_empty() && self.was_crossed(tag, waiting) {
+            return Ok(None);
+        }
+        if waiting.is_none() {
+            self.offers.push_back(*offer);
+        }
+        Ok(waiting.and_then(|position| take(&mut self.waiting, position)))
+    }
+
+    /// Whether an eager message that is older than the `waiting` send takes the next buffer with
+    /// `tag`. If so, that message crosses no other.
+    #[inline(never)]
+    fn was_crossed(&mut self, tag: u32, waiting: Option<usize>) -> bool {
+        let reserved_after = waiting.and_then(|position| self.waiting[position].reserved_after);
+        let Some(position) = self.crossing.iter().position(|run| run.tag == tag) else {
+            return false;
+        };
+        let run = &mut self.crossing[position];
+        if reserved_after.is_some_and(|after| run.first >= after) {
+            return false;
+        }
+        run.first += 1;
+        if run.first == run.end {
+            self.crossing.remove(position);
+        }
+        true
+    }
+
+    /// Gives back the memory of a burst.
+    pub fn shrink(&mut self) {
+        self.waiting.shrink_to(16);
+        self.offers.shrink_to(16);
+    }
+}
