@@ -5,14 +5,11 @@ use std::time::{Duration, Instant};
 
 use fabwire::{Engine, Handle};
 
-use crate::processes::{PATIENCE, Peer, pair, roles, until};
+use crate::processes::{BOUND, PATIENCE, Peer, pair, roles, until};
 use crate::traffic::*;
 
 const TIMEOUT: Duration = Duration::from_millis(1500);
 const SIZES: [usize; 3] = [8, LARGE, 0];
-
-/// Far below the default timeout, and far above what a busy machine adds to ours.
-const BOUND: Duration = Duration::from_secs(15);
 
 fn impatient() -> Engine {
     open_with(config().peer_timeout(Some(TIMEOUT)))

@@ -5,8 +5,11 @@ mod processes;
 #[path = "../support/traffic.rs"]
 mod traffic;
 
+mod closing;
 mod exhaustion;
+mod fairness;
 mod heap;
 mod liveness;
+mod logging;
 mod resources;
 mod sizes;

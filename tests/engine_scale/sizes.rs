@@ -55,7 +55,7 @@ fn every_rail_count_carries_every_size_with_eager_on_and_off() {
             let engine = open_with(config().rails(rails[index]).eager_max_size(limit));
             exchange(&engine, line, &edge_sizes(limit).repeat(4));
             let before = engine.stats().writes_posted;
-            exchange(&engine, line, &[2 * LARGE]);
+            exchange(&engine, line, &[512 << 10]);
             let stripes = engine.stats().writes_posted - before;
             assert_eq!(stripes as usize, rails[0].min(rails[1]), "{rails:?}");
         }

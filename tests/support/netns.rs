@@ -1,7 +1,7 @@
 //! Several hosts on one machine: network namespaces, each joined by veth to one bridge.
 //!
 //! The bridge has a namespace of its own, so the machine's real network is never changed and
-//! cannot be reached. Needs root and iproute2.
+//! cannot be reached. Needs root, iproute2 and, for a firewall, nftables.
 
 #![allow(dead_code, reason = "each test target uses a part of this")]
 
@@ -14,6 +14,12 @@ use std::time::{Duration, Instant};
 
 /// The name of every host's one network interface, beside `lo`.
 pub const INTERFACE: &str = "eth0";
+
+/// A firewall's rule that lets resets through.
+pub const PASS_RESETS: &str = "tcp flags & rst == rst accept";
+
+/// A firewall's rule that answers every segment with a reset, as a closed port does.
+pub const RESET: &str = "meta l4proto tcp reject with tcp reset";
 
 /// Hosts on one subnet. Dropping it deletes the namespaces.
 pub struct Network {
@@ -81,6 +87,48 @@ impl Network {
             thread::sleep(Duration::from_millis(10));
         }
     }
+
+    /// Joins hosts 0 and 1 by a second cable, with a subnet of its own and no switch.
+    pub fn add_cable(&self, interface: &str, subnet: &str) {
+        let other = &self.hosts[1].name;
+        let pair = format!("link add {interface} type veth peer name {interface} netns {other}");
+        self.ip(0, &pair);
+        for host in 0..2 {
+            let address = format!("{subnet}{}/24", host + 1);
+            self.ip(host, &format!("address add {address} dev {interface}"));
+            self.ip(host, &format!("link set {interface} up"));
+        }
+        (0..2).for_each(|host| self.await_carrier(host, interface));
+    }
+
+    /// Replaces the nftables rules for the packets that arrive at a host. With none, all pass.
+    pub fn set_firewall(&self, host: usize, rules: &[&str]) {
+        let rules = String::from_iter(rules.iter().map(|rule| format!("{rule}; ")));
+        let chain = format!("chain arriving {{ type filter hook input priority 0; {rules}}}");
+        let ruleset = format!("flush ruleset; table inet firewall {{ {chain}; }}");
+        run(self.command(host, "nft").arg(ruleset));
+    }
+
+    /// Limits what a host sends to a rate such as `32mbit`.
+    pub fn limit_rate(&self, host: usize, rate: &str) {
+        let queue =
+            format!("qdisc add dev {INTERFACE} root tbf rate {rate} burst 64kb latency 50ms");
+        run(self.command(host, "tc").args(queue.split(' ')));
+    }
+
+    /// Resets every TCP connection of a host, and counts them. What their sockets hold is lost.
+    pub fn reset_connections(&self, host: usize) -> usize {
+        let arguments = ["--kill", "--tcp", "--no-header", "state", "connected"];
+        let reset = run(self.command(host, "ss").args(arguments));
+        reset.lines().count()
+    }
+
+    /// How many TCP connections a host has tried to open.
+    pub fn connection_attempts(&self, host: usize) -> usize {
+        let counters = run(self.command(host, "nstat").args(["-asz", "TcpActiveOpens"]));
+        let mut words = counters.split_whitespace();
+        words.find_map(|word| word.parse().ok()).unwrap()
+    }
 }
 
 struct Namespace {
@@ -111,13 +159,14 @@ impl Drop for Namespace {
 }
 
 fn ip(arguments: &str) -> String {
-    let output = Command::new("ip")
-        .args(arguments.split(' '))
-        .output()
-        .expect("`ip`, from iproute2, is installed");
+    run(Command::new("ip").args(arguments.split(' ')))
+}
+
+fn run(command: &mut Command) -> String {
+    let output = command.output().expect("`ip`, from iproute2, is installed");
     assert!(
         output.status.success(),
-        "`ip {arguments}` failed; this test needs root, see `scripts/dev test-netns`: {}",
+        "{command:?} failed; this test needs root, see `scripts/dev test-netns`: {}",
         String::from_utf8_lossy(&output.stderr)
     );
     String::from_utf8_lossy(&output.stdout).into_owned()

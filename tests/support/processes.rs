@@ -20,6 +20,10 @@ use std::{env, fs, thread};
 /// The deadline of every wait. Only a failing test reaches it, even under emulation.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
+/// The limit on a wait that the engine must bound. It is far below the default peer timeout, and
+/// far above what a busy machine adds to a few seconds.
+pub const BOUND: Duration = Duration::from_secs(15);
+
 const ROLE: &str = "TEST_ROLE";
 const TEST: &str = "TEST_NAME";
 
@@ -221,6 +225,11 @@ impl Peer {
         assert!(!self.was_killed);
         // SAFETY: the child is not reaped yet, so the id is still its own.
         assert_eq!(unsafe { libc::kill(self.pid() as i32, signal) }, 0);
+    }
+
+    /// Whether its process has ended.
+    pub fn has_ended(&mut self) -> bool {
+        self.process.wait(Duration::ZERO).is_some()
     }
 
     /// Waits for it to end, and checks that it passed.

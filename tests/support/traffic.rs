@@ -245,6 +245,22 @@ pub fn receive_all(engine: &Engine, receiver: &Receiver, sizes: &[usize]) {
     check_all(post_all(engine, receiver, sizes), sizes);
 }
 
+/// The tag of the message that follows a receiver's advertisements.
+const MARKER: u32 = u32::MAX;
+
+/// With eager off, returns once the sender holds the advertisements of all receives posted so far.
+/// The other side calls [`await_advertisements`].
+#[track_caller]
+pub fn advertise(engine: &Engine, receiver: &Receiver) {
+    done(receive(engine, receiver, 1, MARKER));
+}
+
+/// The other side of [`advertise`].
+#[track_caller]
+pub fn await_advertisements(engine: &Engine, sender: &Sender) {
+    done(send(engine, sender, 0, 1, MARKER));
+}
+
 /// The sizes at which something changes under this eager limit.
 pub fn edge_sizes(limit: usize) -> [usize; 7] {
     [0, 1, limit.saturating_sub(1), limit, limit + 1, 70_001, 0]
