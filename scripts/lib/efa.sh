@@ -17,7 +17,8 @@ use_efa_leg() {
 # run_efa_leg LOG
 run_efa_leg() {
     # The wrapper comes after the leg's variables, because it reads the number of devices.
-    run_leg "$1" env "${leg[@]}" "$rigs/softefa-run" &&
+    run_suite "$1" 300 env "${leg[@]}" "$rigs/softefa-run" "${suite[engine]}" &&
+        run_suite "$1" 300 env "${leg[@]}" "$rigs/softefa-run" "${suite[plugin]}" &&
         run_suite "$1" 600 env "${leg[@]}" "${suite[efa]}"
 }
 
