@@ -35,8 +35,11 @@ need_cuda_headers
 need_nccl
 step 900 "clang-tidy, on the rigs" "${make_rigs[@]}" lint
 
-cd examples/pytorch
-step 120 "ruff format" "$cache/linters/bin/ruff" format --no-cache --check
-step 120 "ruff check" "$cache/linters/bin/ruff" check --no-cache
 need_torch
-step 900 "mypy" "$cache/linters/bin/mypy" --cache-dir "$target/mypy" --python-executable "$torch_python" .
+for folder in examples/pytorch packaging/wheel; do
+    cd "$root/$folder"
+    step 120 "ruff format $folder" "$cache/linters/bin/ruff" format --no-cache --check
+    step 120 "ruff check $folder" "$cache/linters/bin/ruff" check --no-cache
+    step 900 "mypy $folder" \
+        "$cache/linters/bin/mypy" --cache-dir "$target/mypy" --python-executable "$torch_python" .
+done

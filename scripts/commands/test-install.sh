@@ -62,6 +62,33 @@ check_tarball() {
     done
 }
 
+check_wheel() {
+    local wheel environment="$scratch/python environment"
+    wheel=$(scripts/dev wheel)
+    step 300 "wheel: making a virtual environment" python3 -m venv "$environment"
+    step 300 "wheel: pip install" "$environment/bin/pip" install --quiet --no-index "$wheel"
+    check_plugin wheel "$environment/bin/fabwire" "$environment"
+
+    # The loader stops at this file, as it would at finding none.
+    mkdir "$scratch/broken"
+    touch "$scratch/broken/libfabric.so.1"
+    if LD_LIBRARY_PATH=$scratch/broken "$environment/bin/fabwire" info 2>"$scratch/advice" ||
+        ! grep -q 'apt-get install libfabric1' "$scratch/advice"; then
+        die "without a libfabric, the wheel does not say what to install"
+    fi
+}
+
+# Into a root folder of its own, so that this machine's packages stay as they are.
+check_deb() {
+    local deb system=$scratch/system
+    deb=$(scripts/dev deb)
+    step 120 "deb: its dependencies can be met" apt-get install --simulate -qq "$deb"
+    mkdir "$system"
+    step 120 "deb: dpkg --install" dpkg --root="$system" --log=/dev/null \
+        --force-not-root --ignore-depends=libfabric1,libc6,libgcc-s1 --install "$deb"
+    check_plugin deb "$system/usr/bin/fabwire" "$system"
+}
+
 check_git() {
     step 1800 "cargo install --git" env -C "$scratch" \
         cargo install --locked --root "$scratch/from-git" --git "file://$snapshot" fabwire
@@ -94,7 +121,9 @@ check_dependent_crate() {
 
 make_snapshot
 check_tarball
+check_wheel
+check_deb
 check_git
 check_package
 check_dependent_crate
-say "the tarball, both cargo routes and the dependent crate work"
+say "the tarball, the wheel, the Debian package, both cargo routes and the dependent crate work"

@@ -1,4 +1,4 @@
-# Lays out and packs the relocatable tree that `dist` and `pack-pytorch` share.
+# Lays out and packs the relocatable tree that the tarballs and the packages share.
 
 source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 
@@ -7,11 +7,9 @@ lay_out() {
     need_build_tools
     build_release
     local built=$target/release
-    tree=$scratch/$1-$("$built/fabwire" --version | cut -d ' ' -f 2)-$(uname -m)-linux
+    tree=$scratch/$1-$(version_of "$built")-$(uname -m)-linux
 
-    install -D "$built/fabwire" "$tree/bin/fabwire"
-    install -D "$built/libfabwire.so" "$tree/lib/libnccl-net-fabwire.so"
-    ln -s libnccl-net-fabwire.so "$tree/lib/librccl-net-fabwire.so"
+    add_programs "$built" "$tree"
 
     add_completions bash bash-completion/completions/fabwire
     add_completions zsh zsh/site-functions/_fabwire
@@ -21,6 +19,18 @@ lay_out() {
     install -D -m 644 -t "$documents" README.md LICENSE-APACHE LICENSE-MIT
     cp -r docs "$documents/"
     add_crate_licences "$documents/third-party"
+}
+
+# version_of FOLDER: the version of the command in FOLDER.
+version_of() {
+    "$1/fabwire" --version | cut -d ' ' -f 2
+}
+
+# add_programs BUILT PREFIX: puts the command and the plugin where the first finds the second.
+add_programs() {
+    install -D "$1/fabwire" "$2/bin/fabwire"
+    install -D "$1/libfabwire.so" "$2/lib/libnccl-net-fabwire.so"
+    ln -s libnccl-net-fabwire.so "$2/lib/librccl-net-fabwire.so"
 }
 
 add_completions() {
@@ -41,11 +51,16 @@ add_crate_licences() {
         done
 }
 
-# Packs `tree`, and prints the tarball's path as the only line on standard output.
-pack() {
-    local name=${tree##*/}
+# deliver FILE: moves it to target/dist, and prints its path as the only line on standard output.
+deliver() {
     mkdir -p "$target/dist"
+    mv "$1" "$target/dist/"
+    echo "$target/dist/${1##*/}"
+}
+
+# Delivers `tree` as a tarball.
+pack() {
     tar --create --gzip --sort=name --owner=0 --group=0 --numeric-owner \
-        --directory "$scratch" --file "$target/dist/$name.tar.gz" "$name"
-    echo "$target/dist/$name.tar.gz"
+        --directory "$scratch" --file "$tree.tar.gz" "${tree##*/}"
+    deliver "$tree.tar.gz"
 }

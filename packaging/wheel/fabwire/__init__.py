@@ -1,0 +1,1 @@
+"""The fabwire command and its NCCL plugin. There is no Python API."""
