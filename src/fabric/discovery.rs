@@ -19,10 +19,13 @@ use super::selection::{Candidate, Objection, Selection};
 use super::socket;
 use super::sysfs::Sysfs;
 use crate::config::Values;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 
 /// Tried in this order. Any other provider is used only by name, or when these offer nothing.
 const PREFERRED: [&str; 5] = [EFA_DIRECT, "efa", "cxi", "verbs;ofi_rxm", "tcp"];
+
+/// Older ones load all the same, and Ubuntu 22.04's is 1.11.
+const OLDEST_LIBFABRIC: (u32, u32) = (1, 17);
 
 /// Before this libfabric, efa-direct does not say whether a write uses up a receive, and so is
 /// used only by name.
@@ -50,6 +53,7 @@ struct Search<'a> {
 
 pub(super) fn discover(values: &Values) -> Result<Vec<Device>> {
     static WARNED: Once = Once::new();
+    require_supported(libfabric_version())?;
     // Short of descriptors, providers list fewer devices and give no error.
     require_descriptors(DESCRIPTORS_FOR_AN_ENDPOINT, "look for network devices")?;
     let mut search = Search::new(values);
@@ -63,6 +67,19 @@ pub(super) fn discover(values: &Values) -> Result<Vec<Device>> {
         WARNED.call_once(|| warnings.iter().for_each(|warning| log::warn!("{warning}")));
     }
     Ok(devices)
+}
+
+fn require_supported(libfabric: (u32, u32)) -> Result<()> {
+    if libfabric >= OLDEST_LIBFABRIC {
+        return Ok(());
+    }
+    let [loaded, oldest] = [libfabric, OLDEST_LIBFABRIC].map(|it| format!("{}.{}", it.0, it.1));
+    let message = format!(
+        "the libfabric that was loaded is {loaded}, and fabwire needs {oldest} or newer. Install \
+         one, such as conda-forge's or that of AWS's EFA installer, and put its folder first on \
+         LD_LIBRARY_PATH"
+    );
+    Err(Error::new(ErrorKind::NoDevice, message))
 }
 
 /// Whether `config` leads to an RDMA device.

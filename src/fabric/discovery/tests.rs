@@ -391,3 +391,10 @@ fn a_provider_or_device_that_does_not_exist_lists_those_that_do() {
         );
     }
 }
+
+#[test]
+fn a_libfabric_that_is_too_old_is_refused_with_its_version() {
+    assert!(require_supported((1, 17)).is_ok() && require_supported((2, 0)).is_ok());
+    let error = require_supported((1, 11)).unwrap_err().to_string();
+    assert!(error.contains("is 1.11, and fabwire needs 1.17"), "{error}");
+}
