@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::refusal;
 use super::registry::check_rank;
 use crate::Result;
+use crate::config::unwrapped;
 
 /// The ports that we choose from: below the ephemeral range, and clear of torchrun's 29400 and
 /// of 29500 and its neighbours, which people give to their second and third job.
@@ -89,7 +90,7 @@ const SRUN: Launcher = Launcher {
 
 /// The launch that this process is part of, unless it is the only rank.
 pub fn detect(variables: Variables, named_address: Option<&str>) -> Result<Option<Launch>> {
-    let trimmed = |name: &str| Some(variables(name)?.trim().to_owned());
+    let trimmed = |name: &str| Some(unwrapped(&variables(name)?).to_owned());
     let variables = &|name: &str| trimmed(name).filter(|value| !value.is_empty());
     let Some(launcher) = innermost(variables)? else {
         return Ok(None);

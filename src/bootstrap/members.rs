@@ -48,7 +48,7 @@ impl FromStr for Member {
 
     fn from_str(text: &str) -> Result<Self> {
         let (name, host) = text.split_once('=').unwrap_or((text, text));
-        let member = Self::named(name, host);
+        let member = Self::named(name.trim(), host.trim());
         member.check().map(|()| member)
     }
 }

@@ -22,7 +22,7 @@ fn is_filled(value: &OsString) -> bool {
 
 /// `text` without the spaces, line ending and quotes around it. A file of variables leaves those
 /// in if it was saved on Windows, or is read by `docker --env-file`.
-fn unwrapped(text: &str) -> &str {
+pub(crate) fn unwrapped(text: &str) -> &str {
     let text = text.trim();
     let within = |quote| text.strip_prefix(quote)?.strip_suffix(quote);
     within('"').or(within('\'')).map_or(text, str::trim)

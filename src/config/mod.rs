@@ -12,6 +12,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub(crate) use device_filter::DeviceFilter;
+pub(crate) use environment::unwrapped;
 pub use environment::{misread_variables, variable};
 #[cfg(feature = "cli")]
 pub use parse::{parse_duration, parse_eager_max_size, parse_size, parse_timeout};

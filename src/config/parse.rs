@@ -13,7 +13,7 @@ pub(super) const EAGER_SIZES: &str = "a size of at most 1 MiB, such as `8192`, `
 
 const ON: &[&str] = &["on", "true", "yes", "enable", "enabled"];
 const OFF: &[&str] = &["off", "false", "no", "never", "none", "disable", "disabled"];
-const ENDLESS: &[&str] = &["inf", "infinite", "infinity", "forever"];
+const ENDLESS: &[&str] = &["inf", "infinite", "infinity", "forever", "-1"];
 
 const TIMEOUTS: RangeInclusive<Duration> =
     Duration::from_millis(100)..=Duration::from_secs(24 * 60 * 60);

@@ -101,6 +101,7 @@ fn the_peer_timeout_takes_a_unit_bare_seconds_or_a_word() {
         ("Off", 0),
         ("never", 0),
         ("infinite", 0),
+        ("-1", 0),
         ("120", 120_000),
         ("0.5", 500),
         ("on", 30_000),

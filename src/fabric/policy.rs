@@ -2,7 +2,7 @@
 
 use super::provider::{Family, Provider};
 use super::selection::Candidate;
-use crate::config::{DeviceFilter, Values};
+use crate::config::{DeviceFilter, Values, unwrapped};
 
 const SOCKET_IFNAME: &str = "NCCL_SOCKET_IFNAME";
 const SOCKET_FAMILY: &str = "NCCL_SOCKET_FAMILY";
@@ -119,7 +119,10 @@ impl Rule {
 impl Policy {
     /// `lookup` gives a variable's value. An empty one counts as unset.
     pub fn new(values: &Values, lookup: impl Fn(&str) -> Option<String>) -> Self {
-        let read = |name| Some(lookup(name)?.trim().to_owned()).filter(|text| !text.is_empty());
+        let read = |name| {
+            let given = lookup(name)?;
+            Some(unwrapped(&given).to_owned()).filter(|text| !text.is_empty())
+        };
         let variables = [
             TCP_IFACE,
             SOCKET_IFNAME,

@@ -114,3 +114,9 @@ fn a_bad_variable_is_named() {
         assert_fails(read(&[variables], None), ErrorKind::Bootstrap, words);
     }
 }
+
+#[test]
+fn the_quotes_and_line_ends_of_a_file_of_variables_are_ignored() {
+    let saved = "RANK=\"1\"\r MASTER_ADDR='head'\r";
+    assert_eq!(launch(&[TORCHRUN, saved]), launch(&[TORCHRUN]));
+}

@@ -75,6 +75,12 @@ fn a_refused_change_changes_nothing() {
 }
 
 #[test]
+fn white_space_around_a_member_is_ignored() {
+    let typed = [" a\r", "b = host"].map(|text| text.parse::<Member>().unwrap());
+    assert_eq!(typed[..], members("a b=host"));
+}
+
+#[test]
 fn strangers_and_wrong_sizes_are_refused_and_the_absent_are_named() {
     let (_server, job) = job_of("a b=host c");
     let stranger = job.clone().member("d").join();

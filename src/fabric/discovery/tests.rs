@@ -222,6 +222,11 @@ fn nccls_variables_choose_interfaces_below_our_own_and_libfabrics() {
         ("NCCL_SOCKET_IFNAME=docker,eth2", "docker0@172.17.0.1"),
         ("NCCL_SOCKET_IFNAME=^eth1,^docker", "eth0@192.0.2.1"),
         ("NCCL_SOCKET_IFNAME=ib", ""),
+        ("NCCL_SOCKET_IFNAME='^eth1'\r", "eth0@192.0.2.1"),
+        (
+            "NCCL_SOCKET_IFNAME=\"\" NCCL_SOCKET_FAMILY=\"AF_INET6\"",
+            "eth0@fd00::1",
+        ),
         (
             "NCCL_SOCKET_IFNAME= NCCL_IB_HCA=mlx5",
             "eth1@192.0.2.2 eth0@192.0.2.1",
