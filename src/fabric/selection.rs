@@ -73,6 +73,8 @@ impl Candidate {
         (
             self.reach(),
             !policy.spells_out(self),
+            // A veth claims 10 Gbit/s whatever it leads to, and virtio claims no speed.
+            self.hardware.pci_path.is_none(),
             Reverse(self.hardware.speed_mbps),
             // verbs also lists each port's native InfiniBand address, on which rxm seldom opens.
             address.is_none(),

@@ -151,7 +151,8 @@ fn interface(folder: &Path, name: &str) -> Hardware {
     let hardware_type = read(folder, "type").parse();
     let is_in_bridge = folder.join("bridge").exists() || folder.join("brport").exists();
     let has_no_arp = hexadecimal(&read(folder, "flags")) & libc::IFF_NOARP as u64 != 0;
-    let role = if is_tunnel(folder) {
+    let role = if is_tunnel(folder) || !is_in_bridge && physical.is_none() && is_on_a_tunnel(folder)
+    {
         Role::Tunnel
     } else if folder.join("device").exists() {
         Role::Nic
@@ -192,6 +193,16 @@ fn is_tunnel(folder: &Path) -> bool {
         || hardware_type.is_ok_and(|number| TUNNEL_TYPES.contains(&number))
 }
 
+/// True of a VLAN or a macvlan whose parent is a tunnel.
+fn is_on_a_tunnel(folder: &Path) -> bool {
+    lower_interfaces(folder).any(|lower| is_tunnel(&lower))
+}
+
+fn lower_interfaces(folder: &Path) -> impl Iterator<Item = PathBuf> {
+    let names = names_in(folder).into_iter();
+    (names.filter(|name| name.starts_with("lower_"))).map(|name| folder.join(name))
+}
+
 /// Whether the interface hands its packets to another, as veth and ipvlan do.
 fn has_peer(folder: &Path) -> bool {
     read(folder, "iflink") != read(folder, "ifindex")
@@ -203,10 +214,7 @@ fn physical_interface(folder: &Path, depth: u32) -> Option<PathBuf> {
         return Some(folder.to_owned());
     }
     let depth = depth.checked_sub(1).filter(|_| !is_tunnel(folder))?;
-    let mut lower = names_in(folder)
-        .into_iter()
-        .filter(|name| name.starts_with("lower_"));
-    lower.find_map(|name| physical_interface(&folder.join(name), depth))
+    lower_interfaces(folder).find_map(|lower| physical_interface(&lower, depth))
 }
 
 /// The nearest PCI function above a device: virtio, for one, puts a level in between.

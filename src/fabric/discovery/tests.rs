@@ -52,6 +52,7 @@ impl Host {
             ("br-5f2a", "veth9"),
             ("overlay", "eth1"),
             ("br-ov", "overlay"),
+            ("overlay.7", "overlay"),
         ] {
             host.add(&format!("net/{upper}"), "", &[]);
             let link = format!("class/net/{upper}/lower_{lower}");
@@ -159,6 +160,12 @@ fn by_default_each_routable_nic_appears_once_with_ipv4_and_the_fastest_first() {
 }
 
 #[test]
+fn a_real_nic_comes_before_a_virtual_one_that_claims_more_speed() {
+    let chosen = Host::new().choose("", "tcp", "veth9@10.8.0.1 eth0@192.0.2.1");
+    assert_eq!(chosen, "eth0@192.0.2.1 veth9@10.8.0.1");
+}
+
+#[test]
 fn a_bridge_or_loopback_is_taken_only_when_nothing_leads_further() {
     let host = Host::new();
     let choose = |offers| host.choose("", "tcp", offers);
@@ -178,6 +185,7 @@ fn tunnels_and_overlays_come_after_any_nic() {
         "vpn",
         "tap",
         "overlay",
+        "overlay.7",
         "br-ov",
         "cilium_host",
         "dummy0",
