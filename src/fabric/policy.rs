@@ -193,6 +193,12 @@ impl Policy {
         lists.any(DeviceFilter::includes)
     }
 
+    /// Whether such a list covers the interface `name`.
+    pub fn asks_for(&self, provider: &Provider, name: &str) -> bool {
+        let mut lists = self.rules_for(provider).filter_map(Rule::list);
+        lists.any(|list| list.includes() && list.admits(name, None, &[]))
+    }
+
     /// Whether that list is ours or libfabric's, which is followed whatever NCCL was told.
     pub fn insists(&self, provider: &Provider) -> bool {
         let own = self.rules_for(provider).filter(|rule| !rule.is_foreign());

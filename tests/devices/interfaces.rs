@@ -5,6 +5,7 @@ use fabwire::{Config, Device, Engine};
 
 use crate::netns::Network;
 use crate::processes::{Line, PATIENCE, Peer, roles};
+use crate::ranks::{FABWIRE, run};
 use crate::traffic::{LARGE, check_all, finish_all, post_all, start_all};
 
 /// Runs `ip` with each of `commands` on both hosts, with `#` standing for the host's number.
@@ -95,6 +96,31 @@ fn a_launch_scripts_variables_choose_the_interface() {
         }
     };
     roles(main, rank);
+}
+
+#[test]
+fn a_wanted_interface_without_a_link_or_an_address_is_named_with_the_reason() {
+    let network = Network::new(1);
+    for command in [
+        "link add ib0 type veth peer name unplugged",
+        "address add 198.51.100.1/24 dev ib0",
+        "link set ib0 up",
+        "link add name ib1 link eth0 type macvlan",
+        "link set ib1 addrgenmode none",
+        "link set ib1 up",
+    ] {
+        network.ip(0, command);
+    }
+    network.await_carrier(0, "ib1");
+    let (down, unnumbered) = ("ib0 (its link is down)", "ib1 (it has no IP address)");
+    for (name, value, reason) in [
+        ("NCCL_SOCKET_IFNAME", "ib", down),
+        ("FABWIRE_DEVICES", "=ib1", unnumbered),
+        ("FI_TCP_IFACE", "ib1", unnumbered),
+    ] {
+        let said = run(network.command(0, FABWIRE).arg("info").env(name, value)).stderr;
+        assert!(said.contains(reason), "{name}={value}: {said}");
+    }
 }
 
 #[test]

@@ -149,11 +149,34 @@ impl Search<'_> {
         let rules = providers.iter().flat_map(|it| self.policy.rules_for(it));
         let settings = distinct(rules.map(|rule| format!("{}={}", rule.variable, rule.value)));
         let with = if settings.is_empty() { "" } else { " with " };
-        let devices = with_reasons(self.passed_over.iter().map(PassedOver::name_and_reason));
+        let idle = match providers.iter().find(|it| it.uses_interfaces()) {
+            Some(provider) => self.wanted_and_not_offered(provider),
+            None => Vec::new(),
+        };
+        let idle = idle.iter().map(|(name, why)| (name.as_str(), *why));
+        let offered = self.passed_over.iter().map(PassedOver::name_and_reason);
+        let devices = with_reasons(idle.chain(offered));
         format!(
             "no device is usable{with}{}. There are: {devices}",
             settings.join(" and ")
         )
+    }
+
+    /// The interfaces that a list asks for and libfabric keeps quiet about, with the reason.
+    fn wanted_and_not_offered(&self, provider: &Provider) -> Vec<(String, &'static str)> {
+        let mut names = self.sysfs.interfaces();
+        names.retain(|name| {
+            self.policy.asks_for(provider, name)
+                && self.passed_over.iter().all(|entry| entry.name != *name)
+        });
+        let explain = |name: String| match self.sysfs.hardware(&name).is_down {
+            true => (name, "its link is down"),
+            false if self.policy.tcp_interface().is_some_and(|it| it != name) => {
+                (name, "FI_TCP_IFACE hides it")
+            }
+            false => (name, "it has no IP address"),
+        };
+        names.into_iter().map(explain).collect()
     }
 
     fn nothing_offered(&self) -> String {
