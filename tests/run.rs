@@ -220,6 +220,16 @@ fn a_bad_setting_stops_the_launch_and_a_host_without_a_device_does_not() {
 }
 
 #[test]
+fn the_launch_gives_each_warning_about_settings_and_devices_once() {
+    let mut command = plain(FABWIRE);
+    command.envs([("FABWIRE_RAIL", "2"), ("NCCL_SOCKET_FAMILY", "ipv6")]);
+    let said = text(&succeed(command.args(["run", "true"])).stderr);
+    for words in ["Did you mean FABWIRE_RAILS?", "FAMILY=ipv6 is ignored"] {
+        assert_eq!(said.matches(words).count(), 1, "{said}");
+    }
+}
+
+#[test]
 fn without_a_plugin_it_says_how_to_get_one() {
     let installed = Installation::new("prefix");
     let elsewhere = installed.root.path().join("libfabwire.so");

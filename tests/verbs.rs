@@ -106,6 +106,17 @@ fn nccl_ib_hca_chooses_the_device_at_any_kind_of_address() {
 }
 
 #[test]
+fn a_traffic_class_that_cannot_be_had_gets_a_warning_from_the_launch_and_the_plugin() {
+    let variables = [("NCCL_IB_TC", "106"), ("NCCL_DEBUG", "WARN")];
+    for warnings in [
+        fabwire("run true", &variables).stderr,
+        checked_device(&variables).1,
+    ] {
+        assert!(warnings.contains("NCCL_IB_TC=106 is ignored"), "{warnings}");
+    }
+}
+
+#[test]
 fn a_libfabric_variable_that_hides_the_device_is_named() {
     let warnings = fabwire("info", &[("FI_VERBS_DEVICE_NAME", "mlx5_0")]).stderr;
     assert!(

@@ -3,6 +3,7 @@
 
 use std::env;
 
+use crate::config::unwrapped;
 use crate::fabric::{NcclVariable, device_variables};
 use crate::{Config, Result};
 
@@ -20,6 +21,11 @@ const IGNORED: &[(&[&str], &str)] = &[
             "NCCL_IB_ADDR_RANGE",
         ],
         "on verbs the NIC's IP address decides the GID",
+    ),
+    (
+        &["NCCL_IB_TC", "NCCL_IB_SL"],
+        "libfabric's verbs provider has no traffic classes, so the class is the default of the \
+         RDMA connection manager: on RoCE, default_roce_tos in configfs",
     ),
     (
         &["NCCL_IB_TIMEOUT", "NCCL_IB_RETRY_CNT"],
@@ -44,6 +50,9 @@ const IGNORED: &[(&[&str], &str)] = &[
     (&["OFI_NCCL_"], "only aws-ofi-nccl reads it"),
 ];
 
+/// Unless they are 0, these keep a job off a network, or off a lossy class of it.
+const MISSED_ON_VERBS: [&str; 3] = ["NCCL_IB_DISABLE", "NCCL_IB_SL", "NCCL_IB_TC"];
+
 /// It is one of fabwire's settings under another name, and is shown with them.
 const EAGER_MAX_SIZE: &str = "OFI_NCCL_EAGER_MAX_SIZE";
 
@@ -57,7 +66,8 @@ pub fn nccl_variables(config: &Config, provider: &str) -> Result<Vec<NcclVariabl
     for (name, value) in env::vars_os() {
         let (name, value) = (name.to_string_lossy(), value.to_string_lossy());
         let is_known = name == EAGER_MAX_SIZE || variables.iter().any(|it| it.name == name);
-        if let Some(why) = why_ignored(&name).filter(|_| !is_known && !value.trim().is_empty()) {
+        if let Some(why) = why_ignored(&name).filter(|_| !is_known && !unwrapped(&value).is_empty())
+        {
             variables.push(NcclVariable {
                 name: name.into(),
                 value: value.into(),
@@ -69,8 +79,40 @@ pub fn nccl_variables(config: &Config, provider: &str) -> Result<Vec<NcclVariabl
     Ok(variables)
 }
 
+impl NcclVariable {
+    /// Whether ignoring it on `provider` deserves a warning. Most only tune another transport.
+    pub fn is_missed_on(&self, provider: &str) -> bool {
+        provider.starts_with("verbs")
+            && MISSED_ON_VERBS.contains(&self.name.as_str())
+            && unwrapped(&self.value) != "0"
+    }
+}
+
 fn why_ignored(name: &str) -> Option<&'static str> {
     let mut rows = IGNORED.iter();
     let (_, why) = rows.find(|(starts, _)| starts.iter().any(|start| name.starts_with(start)))?;
     Some(why)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_variable_that_would_have_moved_the_traffic_is_missed() {
+        for (name, value, provider, expected) in [
+            ("NCCL_IB_TC", "106", "verbs;ofi_rxm", true),
+            ("NCCL_IB_DISABLE", "1", "verbs;ofi_rxm", true),
+            ("NCCL_IB_DISABLE", "0", "verbs;ofi_rxm", false),
+            ("NCCL_IB_DISABLE", "1", "efa", false),
+            ("NCCL_IB_TIMEOUT", "22", "verbs;ofi_rxm", false),
+        ] {
+            let variable = NcclVariable {
+                name: name.into(),
+                value: value.into(),
+                ignored: why_ignored(name).map(String::from),
+            };
+            assert_eq!(variable.is_missed_on(provider), expected, "{variable:?}");
+        }
+    }
 }

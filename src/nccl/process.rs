@@ -15,7 +15,7 @@ use super::gpu_direct::{GpuDirect, Rules};
 use super::nic::Nic;
 use super::{environment, launch_script, ledger, logger};
 use crate::config::Values;
-use crate::fabric::{NcclVariable, NicGroup, TrafficClass, nic_groups};
+use crate::fabric::{NicGroup, TrafficClass, nic_groups};
 use crate::{Config, Device, Error, ErrorKind, Result};
 
 /// The most devices that NCCL takes, fused ones included.
@@ -64,9 +64,12 @@ impl Process {
             if let Some(warning) = environment::warning(provider, scope) {
                 logger::warn(warning);
             }
-            let variables = launch_script::nccl_variables(&config, provider)?;
-            for line in variables.iter().filter_map(NcclVariable::complaint) {
-                logger::info(line);
+            for variable in launch_script::nccl_variables(&config, provider)? {
+                match variable.complaint() {
+                    Some(line) if variable.is_missed_on(provider) => logger::warn(line),
+                    Some(line) => logger::info(line),
+                    None => {}
+                }
             }
         }
         if self.contexts.is_empty() {

@@ -127,8 +127,14 @@ impl Report {
         });
         // Whether a variable is obeyed depends on the provider.
         let variables = provider.map(|provider| nccl_variables(config, provider));
-        let variables = variables.transpose()?.into_iter().flatten();
-        let variables = variables.map(|it| NcclVariable {
+        let variables = variables.transpose()?.unwrap_or_default();
+        for variable in &variables {
+            let is_missed = provider.is_some_and(|provider| variable.is_missed_on(provider));
+            if let Some(complaint) = variable.complaint().filter(|_| is_missed) {
+                log::warn!("{complaint}");
+            }
+        }
+        let variables = variables.into_iter().map(|it| NcclVariable {
             name: it.name,
             value: it.value,
             obeyed: it.ignored.is_none(),

@@ -26,8 +26,15 @@ type Variables = Vec<(&'static str, OsString)>;
 
 /// Every variable that the job needs, with the user's value where there is one.
 pub fn for_this_host() -> Result<Variables> {
-    // A bad setting would fail the job only at its first collective.
-    let _ = Config::from_env()?;
+    let provider = match provider() {
+        Ok(provider) => Some(provider),
+        Err(why) => {
+            // A bad setting would fail the job only at its first collective.
+            let _ = Config::from_env()?;
+            log::warn!("no provider's variables are set, because none was found here: {why:#}");
+            None
+        }
+    };
     let mut variables = match variable(PLUGIN_VARIABLE) {
         Some(chosen) => for_chosen_plugin(chosen)?,
         None => for_own_plugin()?,
@@ -40,10 +47,7 @@ pub fn for_this_host() -> Result<Variables> {
         );
     }
 
-    let provider = provider().inspect_err(|why| {
-        log::warn!("no provider's variables are set, because none was found here: {why:#}");
-    });
-    let wanted = wanted_variables(provider.ok().as_deref());
+    let wanted = wanted_variables(provider.as_deref());
     let misread = misread_variables();
     for (name, value) in (ALWAYS.into_iter()).chain(wanted.iter().map(|it| (it.name, it.value))) {
         let given = match misread.iter().find(|it| it.name == name) {
@@ -118,7 +122,8 @@ fn search_path_with_plugin() -> Result<Option<OsString>> {
     })?))
 }
 
-/// The provider that the plugin will choose.
+/// The provider that the plugin will choose. Passes on the warnings about that choice, since NCCL
+/// shows the plugin's only with `NCCL_DEBUG`.
 ///
 /// Another process finds out, because providers leave descriptors, signal handlers and variables
 /// behind, which the command would inherit.
@@ -128,7 +133,14 @@ fn provider() -> Result<String> {
         .context("cannot start `fabwire info`")?;
     let report: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
     match (report["provider"].as_str(), report["error"].as_str()) {
-        (Some(provider), _) => Ok(provider.into()),
+        (Some(provider), _) => {
+            for line in String::from_utf8_lossy(&output.stderr).lines() {
+                if let Some(warning) = line.strip_prefix("fabwire: warning: ") {
+                    log::warn!("{warning}");
+                }
+            }
+            Ok(provider.into())
+        }
         (None, Some(error)) => Err(anyhow!("{error}")),
         (None, None) => Err(anyhow!("`fabwire info` ended with {}", output.status)),
     }
