@@ -84,6 +84,8 @@ fn the_provider_and_interface_variables_are_obeyed() {
             "lo tcp",
         ),
         (&[("FI_PROVIDER", "tcp"), ("FI_TCP_IFACE", "lo")], "lo tcp"),
+        (&[("FI_PROVIDER", ""), lo], "lo tcp"),
+        (&[("FI_PROVIDER", "shm\r")], "shm shm "),
         (&[("FI_PROVIDER", "tcp;ofi_rxm"), lo], "lo tcp;ofi_rxm "),
         (
             &[("FABWIRE_PROVIDER", "TCP;ofi_rxm"), lo],
@@ -103,8 +105,6 @@ fn what_does_not_exist_is_an_error_that_lists_what_does() {
     for (variables, parts) in [
         (&[("FABWIRE_PROVIDER", "tpc")][..], ["\"tpc\"", "shm"]),
         (&[("FI_PROVIDER", "tpc")], ["FI_PROVIDER=tpc", "shm"]),
-        (&[("FI_PROVIDER", "")], ["FI_PROVIDER=\"\"", "unset it"]),
-        (&[("FI_PROVIDER", "tcp\r")], ["\"tcp\\r\"", "white space"]),
         (
             &[("FI_PROVIDER", "tcp"), ("FI_TCP_IFACE", "nic7")],
             ["FI_TCP_IFACE=nic7", "lo"],

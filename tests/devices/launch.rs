@@ -1,6 +1,9 @@
-//! What `fabwire env` sets on a known platform, whose `/sys` the test has made.
+//! What `fabwire env` sets, and what a program that is started without it is told.
+
+use fabwire::{Config, Device};
 
 use crate::netns::Network;
+use crate::processes::{Line, Peer, roles};
 use crate::tree::Tree;
 
 #[test]
@@ -24,4 +27,23 @@ fn a_job_gets_the_platforms_variables_below_the_users() {
     ] {
         assert!(exports.contains(line), "{line:?} is not in {exports}");
     }
+}
+
+#[test]
+fn the_library_names_a_variable_that_libfabric_misreads() {
+    let main = || {
+        let network = Network::new(1);
+        for (value, words) in [("", "empty, so unset it"), ("tcp\r", "white space")] {
+            let peer = Peer::spawn_with(|binary| {
+                let mut command = network.command(0, binary);
+                command.env("FI_PROVIDER", value);
+                command
+            });
+            let error: String = peer.hear();
+            let named = format!("FI_PROVIDER={value:?}");
+            assert!(error.contains(&named) && error.contains(words), "{error}");
+        }
+    };
+    let peer = |line: Line| line.say(Device::discover(&Config::new()).unwrap_err());
+    roles(main, peer);
 }
