@@ -1,48 +1,44 @@
 //! `fabwire bench` and `fabwire tune`, run as a user runs them. No test judges speed.
 
+#[path = "support/ranks.rs"]
+mod ranks;
+
 use std::fs;
 use std::path::Path;
-use std::process::{Child, Command, Output, Stdio};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
+use ranks::{Ended, FABWIRE, Process, children, own_library, run};
 use serde_json::Value;
 
 /// Few and short rounds, for tests that need no interval.
 const QUICK: &str = "--rounds 1 --iterations 16";
 
 fn fabwire(arguments: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_fabwire"));
+    let mut command = Command::new(FABWIRE);
     command.args(arguments.split_whitespace());
     command.current_dir(env!("CARGO_MANIFEST_DIR"));
     // The tests choose their own limits. The provider may come from the test matrix.
     for name in ["FABWIRE_EAGER_MAX_SIZE", "OFI_NCCL_EAGER_MAX_SIZE"] {
         command.env_remove(name);
     }
-    command.stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
 
-fn own_library() -> String {
-    let library = Path::new(env!("CARGO_BIN_EXE_fabwire")).with_file_name("deps/libfabwire.so");
-    library.display().to_string()
-}
-
 fn stdout(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    let stderr = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success() && stderr.is_empty(), "{stderr}");
-    String::from_utf8(output.stdout).unwrap()
+    let ended = run(command);
+    assert_eq!(ended.stderr, "");
+    ended.output()
 }
 
 fn json(arguments: &str) -> Value {
-    serde_json::from_str(&stdout(fabwire(arguments).arg("--json"))).unwrap()
+    ranks::json(&stdout(fabwire(arguments).arg("--json")))
 }
 
-fn complaint(output: Output) -> String {
-    let stderr = String::from_utf8(output.stderr).unwrap();
-    assert!(!output.status.success() && output.stdout.is_empty());
-    assert!(!stderr.contains("panicked"), "{stderr}");
-    stderr
+fn complaint(ended: Ended) -> String {
+    assert!(!ended.status.success() && ended.stdout.is_empty());
+    assert!(!ended.stderr.contains("panicked"), "{}", ended.stderr);
+    ended.stderr
 }
 
 fn each<'a>(list: &'a Value, field: &'a str) -> Vec<&'a Value> {
@@ -148,11 +144,8 @@ fn a_plugin_runs_beside_fabwire_at_each_limit_and_leaves_a_profile_for_tune() {
     }
 
     // Only the plugin's two processes were given the variable.
-    let profiles = fs::read_dir(folder.path())
-        .unwrap()
-        .map(|file| file.unwrap().path());
     let mut command = fabwire("tune --rounds 6 --iterations 4 --json --profile");
-    let advice: Value = serde_json::from_str(&stdout(command.args(profiles))).unwrap();
+    let advice: Value = serde_json::from_str(&stdout(command.arg(folder.path()))).unwrap();
     let (job, candidates) = (&advice["replay"]["job"], &advice["replay"]["candidates"]);
     assert_eq!(job["files"], 2);
     assert_eq!(each(&job["classes"], "mean_size"), [100]);
@@ -172,13 +165,13 @@ fn beside_a_plugin_on_shm(options: &str) -> Command {
 
 #[test]
 fn the_other_contenders_follow_a_plugin_to_its_provider() {
-    let output = beside_a_plugin_on_shm("--json").output().unwrap();
-    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let output = run(&mut beside_a_plugin_on_shm("--json"));
+    let report = ranks::json(&output.stdout);
     assert_eq!(each(&report["contenders"], "provider"), ["shm"; 3]);
     assert_eq!(report["setup"]["provider"], "shm");
     let preferred = report["setup"]["preferred_provider"].as_str().unwrap();
     let note = format!("did not take {preferred} here, so fabwire and bare run on its shm");
-    let stderr = String::from_utf8(output.stderr).unwrap();
+    let stderr = output.stderr;
     assert!(
         preferred.starts_with("tcp") && stderr.contains(&note),
         "{stderr}"
@@ -210,7 +203,13 @@ fn tune_ends_with_the_line_to_paste() {
     assert!(text.contains("4 KiB") && text.contains("Recommended limit: "));
     let line = text.lines().last().unwrap().trim();
     let limit = line.strip_prefix("export FABWIRE_EAGER_MAX_SIZE=");
-    assert!(matches!(limit, Some("0" | "1024" | "4096")), "{text}");
+    assert!(
+        match text.contains("inconclusive, keep the default") {
+            true => limit == Some("8192"),
+            false => matches!(limit, Some("0" | "1024" | "4096")),
+        },
+        "{text}"
+    );
 }
 
 #[test]
@@ -225,6 +224,44 @@ fn a_profile_decides_which_limits_are_worth_trying() {
     assert_eq!(tried, [0, 256, 1024, 8192]);
     let large = advice("large-and-prompt");
     assert_eq!(large["export"], "export FABWIRE_EAGER_MAX_SIZE=0");
+    assert!(small["reason"].as_str().unwrap().contains("upper bound"));
+}
+
+#[test]
+fn a_folder_of_profiles_counts_each_file_once_and_names_what_it_skips() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    let profiles = Path::new(env!("CARGO_MANIFEST_DIR")).join("docs/profiles");
+    for name in ["a.json", "4242", "a.json.node.7.tmp"] {
+        fs::copy(profiles.join("small-and-late.json"), path(name)).unwrap();
+    }
+    std::os::unix::fs::symlink("a.json", path("latest.json")).unwrap();
+    fs::write(path("job.log"), "step 1\n").unwrap();
+    let tune = || {
+        let mut command = fabwire("tune --rounds 6 --iterations 4 --json --profile");
+        run(command.args([path(""), path("a.json")]))
+    };
+    let ended = tune();
+    assert!(
+        ended.stderr.contains("job.log is not a"),
+        "{}",
+        ended.stderr
+    );
+    assert_eq!(ranks::json(&ended.output())["replay"]["job"]["files"], 2);
+
+    let huge = fs::File::create(path("huge.json")).unwrap();
+    huge.set_len(1 << 40).unwrap();
+    tune().assert_failed("huge.json is not a fabwire stats file: it is larger than 16 MiB");
+}
+
+#[test]
+fn a_pattern_of_two_ranks_says_which_of_three_it_measured() {
+    let bench = format!("bench {QUICK} --ranks 3 --pattern pingpong --sizes 8");
+    let text = stdout(&mut fabwire(&bench));
+    for words in ["between rank 0 (", "and rank 2 (", "of 3 ranks"] {
+        assert!(text.contains(words), "{text}");
+    }
+    assert_eq!(each(&json(&bench)["setup"]["pair"], "rank"), [0, 2]);
 }
 
 #[test]
@@ -250,6 +287,12 @@ fn bad_input_is_named_once() {
             "bench --api rust --plugin absent.so",
             "cannot load the plugin absent.so",
         ),
+        ("links --ranks 1", "takes two ranks"),
+        ("links --size 0", "raise --size"),
+        ("links --slow-below 0.5", "from 1 to 99"),
+        ("links --provider nonesuch", "fabwire: error"),
+        ("links --plot absent/a.svg", "cannot write the plot"),
+        ("tune --profile ffi", "ffi holds no stats file"),
         ("tune --rounds 5", "must be at least 6"),
         ("tune --eager-max-size off", "needs a limit above 0"),
         ("tune --profile absent.json", "absent.json cannot be read"),
@@ -258,7 +301,7 @@ fn bad_input_is_named_once() {
             "bench-v1.json is not a fabwire stats file",
         ),
     ] {
-        let stderr = complaint(fabwire(arguments).output().unwrap());
+        let stderr = complaint(run(&mut fabwire(arguments)));
         assert_eq!(stderr.matches(cause).count(), 1, "{arguments}: {stderr}");
     }
 }
@@ -267,7 +310,9 @@ fn bad_input_is_named_once() {
 fn completions_that_cannot_be_written_are_an_error() {
     assert!(stdout(&mut fabwire("completions bash")).contains("--eager-max-size"));
     let full = fs::File::create("/dev/full").unwrap();
-    let stderr = complaint(fabwire("completions bash").stdout(full).output().unwrap());
+    let output = fabwire("completions bash").stdout(full).output().unwrap();
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(1));
     assert!(
         stderr.contains("cannot write to standard output"),
         "{stderr}"
@@ -276,23 +321,10 @@ fn completions_that_cannot_be_written_are_an_error() {
 
 /// A run that would last for minutes, caught while its workers are at work.
 struct LongRun {
-    rank_0: Child,
+    rank_0: Process,
     rank_1: u32,
     /// The one of rank 1 that is polling.
     worker: u32,
-}
-
-fn children(pid: u32) -> Vec<u32> {
-    let is_child = |child: &u32| {
-        let status = fs::read_to_string(format!("/proc/{child}/status")).unwrap_or_default();
-        status.contains(&format!("\nPPid:\t{pid}\n"))
-    };
-    let names = fs::read_dir("/proc")
-        .unwrap()
-        .flatten()
-        .map(|entry| entry.file_name());
-    let pids = names.filter_map(|name| name.to_str()?.parse().ok());
-    pids.filter(is_child).collect()
 }
 
 /// Whether a process has had half a second of CPU time.
@@ -310,17 +342,14 @@ fn signal(pid: u32, signal: libc::c_int) {
 impl LongRun {
     fn start() -> Self {
         let endless = "--pattern pingpong --sizes 8 --iterations 1000000000 --eager-max-size 0";
-        let mut rank_0 = fabwire(&format!("bench {endless}")).spawn().unwrap();
+        let rank_0 = Process::start(&mut fabwire(&format!("bench {endless}")));
         let deadline = Instant::now() + Duration::from_secs(60);
         let at_work = |rank_1| Some((rank_1, children(rank_1).into_iter().find(is_polling)?));
         let (rank_1, worker) = loop {
             if let Some(found) = children(rank_0.id()).into_iter().find_map(at_work) {
                 break found;
             }
-            if Instant::now() > deadline {
-                rank_0.kill().unwrap();
-            }
-            assert_eq!(rank_0.try_wait().unwrap(), None, "no worker got to work");
+            assert!(Instant::now() < deadline, "no worker got to work");
             std::thread::sleep(Duration::from_millis(20));
         };
         Self {
@@ -332,7 +361,7 @@ impl LongRun {
 
     /// Every process of the run holds its standard error, which so ends with the last of them.
     fn wait_for_every_process(self) -> String {
-        complaint(self.rank_0.wait_with_output().unwrap())
+        complaint(self.rank_0.end())
     }
 }
 
@@ -363,6 +392,6 @@ fn a_killed_worker_is_reported() {
 #[test]
 fn a_contender_that_never_finishes_is_given_up() {
     let endless = "bench --pattern late --sizes 8 --lateness 1h --timeout 1s";
-    let stderr = complaint(fabwire(endless).output().unwrap());
+    let stderr = complaint(run(&mut fabwire(endless)));
     assert!(stderr.contains("no result after 1s"), "{stderr}");
 }

@@ -4,7 +4,7 @@
 #[path = "support/ranks.rs"]
 mod ranks;
 
-use ranks::{QUICK, fabwire, json, run};
+use ranks::{QUICK, fabwire, json, own_library, run};
 use serde_json::Value;
 
 fn results(options: &str) -> Vec<Value> {
@@ -64,12 +64,27 @@ fn tables_and_csv_show_eager_on_beside_off() {
 }
 
 #[test]
-fn options_for_two_ranks_only_are_refused() {
-    for (options, words) in [
-        ("--pattern allreduce,stream", "separate runs"),
-        ("--pattern alltoall --api nccl", "--api"),
-        ("--pattern alltoall --plot never.svg", "--plot"),
-    ] {
-        run(&mut fabwire(&format!("bench {options}"))).assert_failed(words);
+fn a_plugin_runs_both_collectives_beside_fabwire_and_is_named_in_the_plot() {
+    let folder = tempfile::tempdir().unwrap();
+    let plot = folder.path().join("plot.svg");
+    let bench = format!("bench {QUICK} --pattern allreduce,alltoall --ranks 3 --sizes 20,600k");
+    let mut bench = fabwire(&bench);
+    bench
+        .args(["--plugin", &own_library(), "--plot"])
+        .arg(&plot);
+    let report = json(&run(&mut bench).output());
+    assert_eq!(report["contenders"][2]["plugin_name"], "fabwire");
+    for row in report["results"].as_array().unwrap() {
+        assert!(row["measurements"][2]["median_us"].as_f64() > Some(0.0));
+        assert_eq!(row["comparisons"][1]["reference"], "plugin 1", "{row:#}");
     }
+    let svg = std::fs::read_to_string(plot).unwrap();
+    for words in ["allreduce: time", "alltoall: time", "plugin 1: fabwire"] {
+        assert!(svg.contains(words), "{words}");
+    }
+}
+
+#[test]
+fn collectives_do_not_mix_with_the_patterns_of_two_ranks() {
+    run(&mut fabwire("bench --pattern allreduce,stream")).assert_failed("separate runs");
 }

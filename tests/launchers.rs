@@ -79,6 +79,9 @@ impl Launcher {
         let tune = "tune --eager-max-size 256 --rounds 6 --iterations 2 --json";
         assert_eq!(json(&self.run(2, FABWIRE, tune))["format"], "fabwire-tune");
 
+        let links = json(&self.run(3, FABWIRE, "links --slow-below 1 --json"));
+        assert_eq!(links["setup"]["ranks"], 3);
+
         assert_eq!(self.run(4, example("ring"), ""), greetings(4));
     }
 

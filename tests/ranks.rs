@@ -8,7 +8,8 @@ use std::process::Command;
 use std::time::Instant;
 
 use ranks::{
-    DEADLINE, FABWIRE, Process, QUICK, fabwire, json, on_loopback, output_of_rank_zero, run, serve,
+    DEADLINE, FABWIRE, Process, QUICK, children, fabwire, json, on_loopback, output_of_rank_zero,
+    run, serve,
 };
 
 const ENDLESS: &str = "bench --pattern allreduce --sizes 8 --iterations 1000000000";
@@ -109,14 +110,13 @@ fn copies_do_not_repeat_a_warning_or_a_bad_option() {
 }
 
 /// Starts a bench of three ranks that never ends, and returns it with its copies' ids.
-fn bench_with_copies() -> (Process, Vec<String>) {
+fn bench_with_copies() -> (Process, Vec<u32>) {
     let bench = Process::start(fabwire(ENDLESS).args(["--ranks", "3"]));
-    let list = format!("/proc/{0}/task/{0}/children", bench.id());
     let deadline = Instant::now() + DEADLINE;
     loop {
-        let children = std::fs::read_to_string(&list).unwrap();
-        let ids: Vec<_> = children.split_whitespace().map(str::to_owned).collect();
-        if ids.len() == 2 {
+        // Its workers come after the copies.
+        let ids = children(bench.id());
+        if ids.len() >= 2 {
             return (bench, ids);
         }
         if Instant::now() > deadline {

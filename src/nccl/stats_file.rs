@@ -1,7 +1,7 @@
 //! The profile of a job that `FABWIRE_STATS_FILE` asks for: its format, writer and reader.
 
 use std::ffi::OsString;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::{fs, io, process};
@@ -13,6 +13,9 @@ use crate::stats::{EngineStats, Profile, SizeClass};
 
 const FORMAT: &str = "fabwire-stats";
 const VERSION: u64 = 1;
+
+/// Far more than any process writes. A reader stops here, whatever it was pointed at.
+const MAX_LEN: u64 = 16 << 20;
 
 /// What one process carried.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -98,9 +101,11 @@ impl StatsFile {
 
     /// Reads a file. An error names it and says what is wrong with it.
     pub fn read(path: &Path) -> Result<Self> {
-        fs::read(path)
+        let mut bytes = Vec::new();
+        fs::File::open(path)
+            .and_then(|file| file.take(MAX_LEN + 1).read_to_end(&mut bytes))
             .map_err(|cause| format!("cannot be read: {cause}"))
-            .and_then(|bytes| Self::parse(&bytes))
+            .and_then(|_| Self::parse(&bytes))
             .map_err(|why| Error::new(ErrorKind::InvalidInput, format!("{} {why}", path.display())))
     }
 
@@ -110,6 +115,9 @@ impl StatsFile {
         };
         let damaged = |cause: serde_json::Error| format!("is damaged: {cause}");
 
+        if bytes.len() as u64 > MAX_LEN {
+            return Err(foreign(&format!("it is larger than {} MiB", MAX_LEN >> 20)));
+        }
         let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
         match text.trim_ascii_start().first() {
             None => return Err("is damaged: it is empty".into()),

@@ -111,8 +111,13 @@ impl Network {
 
     /// Limits what a host sends to a rate such as `32mbit`.
     pub fn limit_rate(&self, host: usize, rate: &str) {
+        self.limit_rate_on(host, INTERFACE, rate);
+    }
+
+    /// The same for one of its interfaces.
+    pub fn limit_rate_on(&self, host: usize, interface: &str, rate: &str) {
         let queue =
-            format!("qdisc add dev {INTERFACE} root tbf rate {rate} burst 64kb latency 50ms");
+            format!("qdisc add dev {interface} root tbf rate {rate} burst 64kb latency 50ms");
         run(self.command(host, "tc").args(queue.split(' ')));
     }
 

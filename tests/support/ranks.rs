@@ -24,6 +24,19 @@ pub fn example(name: &str) -> PathBuf {
     path
 }
 
+/// The plugin, which cargo builds with the command.
+pub fn own_library() -> String {
+    let library = Path::new(FABWIRE).with_file_name("deps/libfabwire.so");
+    library.display().to_string()
+}
+
+/// The processes that the main thread of `pid` has started, the oldest first.
+pub fn children(pid: u32) -> Vec<u32> {
+    let list = std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"));
+    let list = list.unwrap_or_default();
+    list.split_whitespace().flat_map(str::parse).collect()
+}
+
 /// Keeps a command's traffic on tcp over loopback.
 pub fn on_loopback(program: impl AsRef<std::ffi::OsStr>) -> Command {
     let mut command = Command::new(program);

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use fabwire::Config;
 use fabwire::bootstrap::{Job, Member, Membership, Server};
 
-use crate::launch::DEFAULT_JOB;
+use crate::harness::team::DEFAULT_JOB;
 
 const DEFAULT_ADDRESS: &str = "127.0.0.1:29300";
 
@@ -76,7 +76,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 fn serve(config: Config, job: &str, members: &[Member]) -> anyhow::Result<ExitCode> {
     let server = Server::start(&config)?;
-    let config = config.bootstrap(&crate::launch::own_address(&server).to_string());
+    let config = config.bootstrap(&crate::harness::team::own_address(&server).to_string());
     // The members come first: whoever reads the address may join at once.
     let membership = Job::new(job, &config).set_members(members)?;
     writeln!(std::io::stdout(), "listening on {}", server.address())?;

@@ -1,25 +1,14 @@
 //! The `fabwire` command.
 
 mod bench;
-
 mod bootstrap;
-
 mod check;
-
-mod child;
-
-mod collective;
-
 mod environment;
-
+mod harness;
 mod info;
-
-mod launch;
-
+mod links;
 mod plugin;
-
 mod run;
-
 mod tune;
 
 use std::io::{self, Write};
@@ -44,11 +33,14 @@ enum Command {
     /// Measure eager on against off, beside bare libfabric and other NCCL plugins
     Bench(Box<bench::BenchArgs>),
 
-    #[command(name = bench::worker::COMMAND, hide = true)]
+    #[command(name = harness::worker::COMMAND, hide = true)]
     BenchWorker,
 
     /// Recommend an eager limit for this fabric, or for a job's profile
     Tune(Box<tune::TuneArgs>),
+
+    /// Measure latency and bandwidth between all ranks, and name the slow host, rail or direction
+    Links(Box<links::LinksArgs>),
 
     /// Run a meeting point for the ranks of jobs, or change a job's members
     Bootstrap(bootstrap::Args),
@@ -95,10 +87,14 @@ impl log::Log for Warnings {
 }
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
-    child::keep_exit_statuses();
+    harness::process::keep_exit_statuses();
     if matches!(
         command,
-        Command::Info(_) | Command::Bench(_) | Command::Tune(_) | Command::Check(_)
+        Command::Info(_)
+            | Command::Bench(_)
+            | Command::Tune(_)
+            | Command::Links(_)
+            | Command::Check(_)
     ) {
         environment::prepare_libfabric();
     }
@@ -107,8 +103,9 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Env => run::print_exports(),
         Command::Info(arguments) => info::run(&arguments),
         Command::Bench(args) => bench::run(&args),
-        Command::BenchWorker => bench::worker::run(),
+        Command::BenchWorker => harness::worker::run(),
         Command::Tune(args) => tune::run(&args),
+        Command::Links(args) => links::run(&args),
         Command::Bootstrap(args) => bootstrap::run(args),
         Command::Check(arguments) => check::run(&arguments),
         Command::Completions { shell } => {

@@ -5,8 +5,9 @@ use std::collections::VecDeque;
 
 use anyhow::{Result, bail, ensure};
 
-use super::memory::{Content, Memory};
 use super::rank::{End, Remark, until};
+use crate::harness::memory::Area;
+use crate::harness::payload::Content;
 use crate::plugin::{Registration, Request, Span};
 
 /// The most requests that NCCL has open on one connection.
@@ -44,16 +45,16 @@ pub fn singles(sizes: impl IntoIterator<Item = (usize, usize)>) -> Plan {
 /// One request's messages, and their place in the flow's memory.
 pub struct Step {
     messages: Vec<Message>,
-    area: Memory,
+    area: Area,
     is_prepared: bool,
 }
 
 pub struct Flow<'a> {
     end: &'a End,
-    pub memory: Memory,
+    pub memory: Area,
     registration: Registration,
     planned: VecDeque<Vec<Message>>,
-    free_areas: Vec<Memory>,
+    free_areas: Vec<Area>,
     unposted: Vec<Step>,
     pub open: VecDeque<(Request, Step)>,
     /// Whether an empty buffer is passed as a null pointer.
@@ -62,12 +63,12 @@ pub struct Flow<'a> {
 
 impl<'a> Flow<'a> {
     pub fn new(end: &'a End, plan: &Plan) -> Result<Self> {
-        let memory = Memory::new(Self::area_len(plan) * Self::area_count(end, plan))?;
+        let memory = Area::new(Self::area_len(plan) * Self::area_count(end, plan))?;
         Self::within(memory, end, plan)
     }
 
     /// Registers `memory`, which is at least as large as [`Self::new`] would make it.
-    pub fn within(memory: Memory, end: &'a End, plan: &Plan) -> Result<Self> {
+    pub fn within(memory: Area, end: &'a End, plan: &Plan) -> Result<Self> {
         let mut planned = plan.clone();
         if end.sends {
             planned = plan.concat().into_iter().map(|each| vec![each]).collect();
@@ -149,7 +150,7 @@ impl<'a> Flow<'a> {
                 (true, _) => {}
                 (false, true) => room
                     .part(0, message.len)
-                    .fill(Content::Message(message.number)),
+                    .fill(Content::message(message.number)),
                 (false, false) => room.fill(Content::Zeroes),
             }
             let len = if sends { message.len } else { message.capacity };
@@ -214,7 +215,7 @@ impl Message {
 }
 
 impl Step {
-    fn buffers(&self) -> impl Iterator<Item = (Message, Memory)> {
+    fn buffers(&self) -> impl Iterator<Item = (Message, Area)> {
         self.messages.iter().scan(0, |offset, message| {
             let room = self.area.part(*offset, message.room());
             *offset += room.len;
@@ -238,7 +239,7 @@ impl Step {
                 continue;
             }
             ensure!(len <= capacity, "{} was reported as received", which());
-            let payload = Content::Message(message.number);
+            let payload = Content::message(message.number);
             if let Some(offset) = room.part(0, len).first_difference(payload) {
                 bail!("{} has a wrong byte at offset {offset}", which());
             }

@@ -5,7 +5,6 @@
 
 mod cases;
 mod flow;
-mod memory;
 mod rank;
 mod supervisor;
 
@@ -18,6 +17,7 @@ use anyhow::Result;
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use fabwire::internal::{parse_timeout, variable};
 
+use crate::harness::report;
 use crate::plugin::Plugin;
 use crate::plugin::search::{NETWORK_VARIABLE, PLUGIN_VARIABLE};
 use cases::{CASES, Case};
@@ -121,10 +121,10 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
 
     if arguments.json {
         let report = serde_json::json!({
-            "format": "fabwire-check", "version": 1, "plugin": plugin,
+            "plugin": plugin,
             "passed": passed, "failed": failed, "skipped": skipped, "cases": rows,
         });
-        writeln!(out, "{report:#}")?;
+        write!(out, "{}", report::json("check", &report)?)?;
     } else {
         writeln!(out, "\n{passed} passed, {failed} failed, {skipped} skipped")?;
     }

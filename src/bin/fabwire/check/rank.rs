@@ -1,18 +1,17 @@
 //! One process of a case: its line to the other rank, and what it tells the supervisor.
 
 use std::fmt::Display;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::mem::ManuallyDrop;
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
+use std::time::Duration;
 use std::{fs, process, thread};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use fabwire::internal::abi::HANDLE_LEN;
 
 use super::Arguments;
 use super::cases::Case;
-use super::supervisor::remove_shared_memory;
+use crate::harness::process::{Line, remove_shared_memory};
 use crate::plugin::{Comm, Handle, Net, Plugin};
 
 /// Sets our lines apart from whatever the plugin prints.
@@ -55,7 +54,7 @@ impl Remark {
 
 pub struct Rank<'a> {
     arguments: &'a Arguments,
-    line: UnixStream,
+    line: Line,
     /// Whether this is rank 0, which is the one under test where the two differ.
     pub is_first: bool,
 }
@@ -69,9 +68,9 @@ pub struct End {
 
 /// Runs one rank of `case`, and exits.
 pub fn run(arguments: &Arguments, case: &Case, number: usize) -> ! {
-    let result = io::stdin().as_fd().try_clone_to_owned().map(|line| Rank {
+    let result = Line::inherited().map(|line| Rank {
         arguments,
-        line: line.into(),
+        line,
         is_first: number == 0,
     });
     // The line stays open until the process has ended, which the other rank may wait for.
@@ -119,27 +118,19 @@ impl Rank<'_> {
     }
 
     pub fn tell(&self, bytes: &[u8]) -> Result<()> {
-        (&self.line)
-            .write_all(bytes)
-            .context("the other rank has gone")
+        self.line.say(bytes)
     }
 
     pub fn hear<const N: usize>(&self) -> Result<[u8; N]> {
         Remark::Step.say("waiting for the other rank");
-        let mut bytes = [0; N];
-        ((&self.line).read_exact(&mut bytes)).context("the other rank has gone")?;
-        Ok(bytes)
+        let bytes: Vec<u8> = self.line.hear()?;
+        (bytes.try_into()).map_err(|_| anyhow!("the ranks are out of step"))
     }
 
-    /// Takes one byte from the other rank, if it has told one.
+    /// Takes what the other rank has told, if it has told anything.
     pub fn has_heard(&self) -> Result<bool> {
-        self.line.set_nonblocking(true)?;
-        let read = (&self.line).read_exact(&mut [0]);
-        self.line.set_nonblocking(false)?;
-        match read {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
-            read => read.map(|()| true).context("the other rank has gone"),
-        }
+        let heard = (self.line.is_ready(Duration::ZERO)).then(|| self.line.hear::<Vec<u8>>());
+        Ok(heard.transpose()?.is_some())
     }
 
     /// Waits for the other rank, and makes no call into the plugin meanwhile.
@@ -150,7 +141,7 @@ impl Rank<'_> {
 
     pub fn wait_for_other_to_end(&self) {
         Remark::Step.say("waiting for the other rank to end");
-        let _ = io::copy(&mut &self.line, &mut io::sink());
+        while self.line.hear::<Vec<u8>>().is_ok() {}
     }
 
     /// Makes one connection to the other rank, which must ask for the opposite direction.
@@ -210,19 +201,9 @@ pub fn while_stopped<T>(peer: i32, body: impl FnOnce() -> Result<T>) -> Result<T
 pub fn connect_to_self(net: &Net, device: i32, handle: &mut Handle) -> Result<[End; 2]> {
     let mut listener = net.listen(device)?;
     *handle = listener.handle;
-    let (mut sender, mut receiver) = (None, None);
-    let (sender, receiver) = until("connecting to itself", || {
-        if sender.is_none() {
-            sender = net.connect(device, handle)?;
-        }
-        if receiver.is_none() {
-            receiver = listener.accept()?;
-        }
-        let are_done = sender.is_some() && receiver.is_some();
-        Ok(are_done
-            .then(|| sender.take().zip(receiver.take()))
-            .flatten())
-    })?;
+    Remark::Step.say("connecting to itself");
+    let comms = listener.accept_and_connect(device, handle);
+    let [sender, receiver] = comms.context("while connecting to itself")?;
     listener.close()?;
     Ok([End::new(sender, true), End::new(receiver, false)])
 }

@@ -1,13 +1,11 @@
 //! Runs the ranks of one case under a deadline, and makes a verdict of how they ended.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Read, Seek};
-use std::os::fd::{FromRawFd, OwnedFd};
-use std::os::unix::net::UnixStream;
-use std::process::{Child, Command};
+use std::os::fd::FromRawFd;
 use std::sync::OnceLock;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 use fabwire::Config;
@@ -16,7 +14,7 @@ use fabwire::internal::{chooses_rdma, config_values, variable};
 use super::Arguments;
 use super::cases::{CASES, Case};
 use super::rank::Remark;
-use crate::child::die_with_us;
+use crate::harness::process::{Line, Process, this_program};
 
 /// How long a rank may go on after the other failed. The cause may be its own crash.
 const GRACE: Duration = Duration::from_millis(200);
@@ -52,21 +50,21 @@ pub struct Outcome {
 }
 
 /// One rank's process. It is killed when this is dropped.
-struct Process {
-    child: Child,
+struct Supervised {
+    process: Process,
     /// Its standard output and error, in memory.
     output: File,
 }
 
-impl Process {
-    fn start(arguments: &Arguments, case: &Case, rank: usize, line: UnixStream) -> Result<Self> {
+impl Supervised {
+    fn start(arguments: &Arguments, case: &Case, rank: usize, line: Line) -> Result<Self> {
         // SAFETY: the name is a C string.
         let fd = unsafe { libc::memfd_create(c"output".as_ptr(), libc::MFD_CLOEXEC) };
         ensure!(fd >= 0, io::Error::last_os_error());
         // SAFETY: the descriptor is new, and ours.
         let output = unsafe { File::from_raw_fd(fd) };
 
-        let mut command = Command::new(env::current_exe()?);
+        let mut command = this_program()?;
         command.args(["check", "--case", case.name, "--rank", &rank.to_string()]);
         if let Some(path) = &arguments.plugin {
             command.arg("--plugin").arg(path);
@@ -80,13 +78,12 @@ impl Process {
                 .copied()
                 .filter(|(name, _)| variable(name).is_none()),
         );
-        command.stdin(OwnedFd::from(line));
         command
             .stdout(output.try_clone()?)
             .stderr(output.try_clone()?);
-        die_with_us(&mut command, libc::SIGKILL);
+        let process = Process::start(command, Some(line), libc::SIGKILL);
         Ok(Self {
-            child: command.spawn().context("cannot start a rank")?,
+            process: process.context("cannot start a rank")?,
             output,
         })
     }
@@ -101,7 +98,7 @@ impl Process {
 
     /// Notices its end. Returns the verdict, once there is one.
     fn poll(&mut self) -> io::Result<Option<(Verdict, String)>> {
-        let Some(status) = self.child.try_wait()? else {
+        let Some(status) = self.process.wait(Duration::ZERO)? else {
             return Ok(None);
         };
         let output = self.output()?;
@@ -124,35 +121,6 @@ impl Process {
             let step = said(Remark::Step).unwrap_or_else(|| "starting".into());
             (Verdict::Crash, format!("ended with {status} while {step}"))
         }))
-    }
-
-    fn kill(&mut self) {
-        if !matches!(self.child.try_wait(), Ok(Some(_))) {
-            remove_shared_memory(self.child.id());
-            let _ = self.child.kill();
-            let _ = self.child.wait();
-        }
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        self.kill();
-    }
-}
-
-/// Removes the files that libfabric's shm provider would leave behind if `pid` were killed now.
-pub fn remove_shared_memory(pid: u32) {
-    let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap_or_default();
-    let paths = maps.lines().filter_map(|line| line.rsplit(' ').next());
-    // It has its peers' files mapped too. Its own have its id in their names.
-    let pid = pid.to_string();
-    let is_own = |path: &&str| path.split(|c: char| !c.is_ascii_digit()).any(|n| n == pid);
-    for path in paths
-        .filter(|path| path.starts_with("/dev/shm/"))
-        .filter(is_own)
-    {
-        let _ = fs::remove_file(path);
     }
 }
 
@@ -193,9 +161,8 @@ pub fn describe(arguments: &Arguments) -> Result<serde_json::Value> {
 
 pub fn supervise(arguments: &Arguments, case: &Case) -> Result<Outcome> {
     let start = Instant::now();
-    let lines: [UnixStream; 2] = UnixStream::pair()?.into();
-    let mut ranks = (lines.into_iter().take(case.ranks).enumerate())
-        .map(|(rank, line)| Process::start(arguments, case, rank, line))
+    let mut ranks = (Line::pair()?.into_iter().take(case.ranks).enumerate())
+        .map(|(rank, line)| Supervised::start(arguments, case, rank, line))
         .collect::<Result<Vec<_>>>()?;
 
     let mut verdicts = vec![None; ranks.len()];
@@ -214,7 +181,7 @@ pub fn supervise(arguments: &Arguments, case: &Case) -> Result<Outcome> {
 
     let (mut findings, mut identity) = (Vec::new(), None);
     for (number, (rank, verdict)) in ranks.iter_mut().zip(verdicts).enumerate() {
-        rank.kill();
+        rank.process.end(Duration::ZERO)?;
         let output = rank.output()?;
         identity = identity.or(Remark::Identity.find_all(&output).next().map(String::from));
         let step = Remark::Step.find_all(&output).last().unwrap_or("starting");

@@ -219,6 +219,25 @@ impl Listener {
         checked("accept", code).map(|()| Comm::adopt(&self.net, raw, false))
     }
 
+    /// Accepts while it connects `device` to `handle`, as a rank must whose peer does the same.
+    /// Gives the sending and the receiving comm.
+    pub fn accept_and_connect(
+        &mut self,
+        device: c_int,
+        handle: &mut Handle,
+    ) -> Result<[Comm; 2], CallError> {
+        let (mut sender, mut receiver) = (None, None);
+        loop {
+            (sender, receiver) = match (sender, receiver) {
+                (Some(sender), Some(receiver)) => return Ok([sender, receiver]),
+                (None, None) => (self.net.connect(device, handle)?, self.accept()?),
+                (None, receiver) => (self.net.connect(device, handle)?, receiver),
+                (sender, None) => (sender, self.accept()?),
+            };
+            std::thread::yield_now();
+        }
+    }
+
     pub fn close(mut self) -> Result<(), CallError> {
         self.close_once()
     }

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use fabwire::internal::{SizeClass, StatsFile};
+use fabwire::internal::SizeClass;
 use serde::Serialize;
 
-use crate::bench::workload::{Metric, Shape, Step, Workload};
+use super::files;
+use crate::harness::workload::{Metric, Shape, Step, Workload};
 
 /// How many messages stand for the job.
 pub const CYCLE: usize = 256;
@@ -45,25 +46,26 @@ impl JobProfile {
     pub fn read(paths: &[PathBuf]) -> Result<Self> {
         let mut sums = BTreeMap::<u64, SizeClass>::new();
         let (mut providers, mut eager_sends) = (BTreeSet::new(), 0_u64);
-        for path in paths {
-            let file = StatsFile::read(path)?;
+        let mut files = 0;
+        files::read_each(paths, |file| {
+            files += 1;
             providers.insert(file.provider);
             eager_sends = eager_sends.saturating_add(file.counters.sent.eager_messages);
             for range in file.size_classes {
                 *sums.entry(range.max_size).or_default() += range.counts;
             }
-        }
+        })?;
         let classes = classes(&sums);
         ensure!(
             !classes.is_empty(),
             "{} recorded no sends: give the files of all the job's processes",
             match paths {
                 [path] => path.display().to_string(),
-                _ => format!("these {} files", paths.len()),
+                _ => format!("these {files} files"),
             }
         );
         Ok(Self {
-            files: paths.len(),
+            files,
             providers,
             eager_sends,
             classes,

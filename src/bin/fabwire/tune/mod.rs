@@ -1,6 +1,7 @@
 //! `fabwire tune`: recommends an eager limit, and shows why.
 
 mod advice;
+mod files;
 mod job;
 mod replay;
 mod sweep;
@@ -11,15 +12,17 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use fabwire::internal::parse_eager_max_size;
 
-use crate::bench::method::Method;
-use crate::launch::LaunchArgs;
+use crate::harness::method::Method;
+use crate::harness::report;
+use crate::harness::session::Scope;
+use crate::harness::team::LaunchArgs;
 use crate::print;
 use job::JobProfile;
 
 #[derive(Debug, clap::Args)]
 pub struct TuneArgs {
-    /// Replay the job that wrote these files through FABWIRE_STATS_FILE
-    #[arg(long, value_name = "FILE", num_args = 1..)]
+    /// Replay the job that wrote these files, or this folder of them, through FABWIRE_STATS_FILE
+    #[arg(long, value_name = "PATH", num_args = 1..)]
     profile: Vec<PathBuf>,
 
     /// The limits to try. 0 is always among them [default: 256 to 128k]
@@ -60,17 +63,18 @@ impl TuneArgs {
 
 pub fn run(args: &TuneArgs) -> Result<ExitCode> {
     args.method.require_intervals()?;
-    args.method.conduct(&args.launch, |session| {
-        let advice = if args.profile.is_empty() {
-            sweep::advise(&args.method, session, &args.candidates(&sweep::LIMITS)?)?
-        } else {
-            let job = JobProfile::read(&args.profile)?;
-            let limits = args.candidates(&replay::LIMITS)?;
-            replay::advise(&args.method, session, &limits, job)?
-        };
-        print(&match args.json {
-            true => serde_json::to_string_pretty(&advice)? + "\n",
-            false => advice.render(),
+    args.method
+        .conduct(&args.launch, Scope::Pair, "tune", |session| {
+            let advice = if args.profile.is_empty() {
+                sweep::advise(&args.method, session, &args.candidates(&sweep::LIMITS)?)?
+            } else {
+                let job = JobProfile::read(&args.profile)?;
+                let limits = args.candidates(&replay::LIMITS)?;
+                replay::advise(&args.method, session, &limits, job)?
+            };
+            print(&match args.json {
+                true => report::json("tune", &advice)?,
+                false => advice.render(),
+            })
         })
-    })
 }

@@ -3,18 +3,23 @@
 use anyhow::Result;
 use serde::Serialize;
 
-use super::advice::{Advice, Evidence, is_gain};
+use super::advice::{self, Advice, Conclusion, Effect, Evidence, default_limit};
 use super::job::{CYCLE, Class, JobProfile, MAX_LATENESS, MAX_LEN};
-use crate::bench::contender::{Contender, Variant};
-use crate::bench::method::{Case, Method};
-use crate::bench::report::tables::{Column, table};
-use crate::bench::report::{Measurement, Traffic};
-use crate::bench::session::Session;
-use crate::bench::statistics::Ratio;
-use crate::bench::units;
-use crate::bench::workload::{Metric, Workload};
+use crate::harness::contender::{Contender, Variant};
+use crate::harness::method::{Case, Method};
+use crate::harness::report::measurement::{Measurement, Traffic};
+use crate::harness::report::table::{Column, table};
+use crate::harness::report::units;
+use crate::harness::session::Session;
+use crate::harness::statistics::Ratio;
+use crate::harness::workload::{Metric, Workload};
 
 pub const LIMITS: [usize; 5] = [256, 1024, 8192, 32768, 131072];
+
+const UNAFFECTED: &str =
+    "Every message is longer than the limits tried, so eager would only cost memory.";
+const UPPER_BOUND: &str =
+    "A replay's speed-up is an upper bound for the job's, which also spends time computing.";
 
 #[derive(Serialize)]
 pub struct Replay {
@@ -41,40 +46,40 @@ pub fn advise(
 ) -> Result<Advice> {
     let workload = job.workload();
     let limits = distinct_limits(limits, &workload);
-    let is_affected = limits
-        .iter()
-        .any(|&limit| workload.within(limit, workload.cycle()) > 0);
+    let admitted = |limit: usize| workload.within(limit, workload.cycle());
+    let is_affected = limits.iter().any(|&limit| admitted(limit) > 0);
+    let like_default = (limits.iter()).rposition(|&it| admitted(it) <= admitted(default_limit()));
     let contender = |&limit: &usize| Contender::Fabwire(Variant::plain(limit));
     let contenders: Vec<Contender> = limits.iter().map(contender).collect();
     let label = "the replay".to_owned();
-    let findings = method.measure(session, &contenders, &[Case { label, workload }])?;
+    let cases = [Case { label, workload }];
+    let mut race = method.measure(session, &contenders, &cases)?;
+    let (measurements, conclusion) = advice::settle(method, session, &mut race, |mut cases| {
+        let measurements = cases.swap_remove(0);
+        let rates: Vec<&[f64]> = measurements.iter().map(|it| &*it.rounds).collect();
+        let conclusion = match is_affected {
+            true => conclude(&limits, &rates, like_default.unwrap_or(0)),
+            false => Conclusion::of(Some(0), UNAFFECTED.to_owned(), None),
+        };
+        (measurements, conclusion)
+    })?;
 
-    let measurements: Vec<Measurement> = findings.cases.into_iter().flatten().collect();
-    let rates: Vec<Vec<f64>> = measurements.iter().map(|m| m.rounds.clone()).collect();
+    let off = measurements[0].rounds.clone();
     let candidate = |(&eager_max_size, measurement): (&usize, Measurement)| Candidate {
         eager_max_size,
-        speed: (eager_max_size > 0).then(|| speed(&measurement.rounds, &rates[0])),
+        speed: (eager_max_size > 0).then(|| speed(&measurement.rounds, &off)),
         measurement,
     };
     let candidates = limits.iter().zip(measurements).map(candidate).collect();
-    let best = if is_affected { choose(&rates) } else { 0 };
-    let mut reason = match best {
-        0 if !is_affected => {
-            "Every message is longer than the limits tried, so eager would only cost memory."
-                .to_owned()
-        }
-        0 => "No limit makes this traffic measurably faster, and eager costs memory.".to_owned(),
-        _ => format!(
-            "It replays this traffic {} times as fast as eager off. No higher limit gains more.",
-            units::ratio(speed(&rates[best], &rates[0]).ratio)
-        ),
-    };
-    let provider = &findings.setup.provider;
+    let mut notes = vec![UPPER_BOUND.to_owned()];
+    let provider = &race.setup.subject.provider;
     if let Some(other) = job.providers.iter().find(|&other| other != provider) {
-        reason += &format!("\nThe job ran on {other}, but this is {provider}: see --provider.");
+        notes.push(format!(
+            "The job ran on {other}, but this is {provider}: see --provider."
+        ));
     }
     let evidence = Evidence::Replay(Replay { job, candidates });
-    Ok(Advice::new(findings.setup, evidence, limits[best], reason))
+    Ok(Advice::new(race.setup, evidence, conclusion, notes))
 }
 
 fn speed(rates: &[f64], reference: &[f64]) -> Ratio {
@@ -92,19 +97,49 @@ fn distinct_limits(limits: &[usize], workload: &Workload) -> Vec<usize> {
     distinct
 }
 
-/// Climbs the candidates, and moves to a higher one only where it gains on the best so far.
-fn choose(rates: &[Vec<f64>]) -> usize {
-    let gains = |next: usize, best: usize| is_gain(speed(&rates[next], &rates[best]));
-    (1..rates.len()).fold(0, |best, next| if gains(next, best) { next } else { best })
+/// The lowest of `limits` that no higher one beats, if the evidence bears it out. `rates` has the
+/// rounds of each, and the limit at `like_default` treats this traffic as the default does.
+fn conclude(limits: &[usize], rates: &[&[f64]], like_default: usize) -> Conclusion {
+    let over = |one: usize, other: usize| speed(rates[one], rates[other]);
+    let beats = |one, other| Effect::of(over(one, other)) == Effect::Gain;
+    let above = |at: usize| at + 1..limits.len();
+    let is_unbeaten = |&at: &usize| !above(at).any(|higher| beats(higher, at));
+    let best = (0..limits.len()).find(is_unbeaten).unwrap_or(0);
+    let name = |at: usize| match limits[at] {
+        0 => "eager off".to_owned(),
+        limit => units::size(limit),
+    };
+
+    let unknown = above(best).find(|&higher| Effect::of(over(higher, best)) == Effect::Unknown);
+    let doubt = unknown.map(|higher| {
+        let (speed, higher, best) = (over(higher, best), name(higher), name(best));
+        format!("{higher} is {speed} times as fast as {best}, which may hide a gain.")
+    });
+    if best > 0 && !beats(best, 0) {
+        let (speed, best) = (over(best, 0), name(best));
+        return Conclusion::none(Some(format!(
+            "{best} is {speed} times as fast as eager off, which shows no gain."
+        )));
+    }
+    if doubt.is_some() && !(best > like_default && beats(best, like_default)) {
+        return Conclusion::none(doubt);
+    }
+    let mut reason = match best {
+        0 => "No limit makes this traffic measurably faster, and eager costs memory.".to_owned(),
+        _ => format!(
+            "It replays this traffic {} times as fast as eager off.",
+            units::ratio(over(best, 0).ratio)
+        ),
+    };
+    let bounds = above(best).filter_map(|higher| Some(over(higher, best).interval?[1]));
+    if let Some(most) = bounds.reduce(f64::max).filter(|_| doubt.is_none()) {
+        let percent = (100.0 * (most - 1.0)).max(0.0).ceil();
+        reason += &format!(" Higher limits add at most {percent}%.");
+    }
+    Conclusion::of(Some(limits[best]), reason, doubt)
 }
 
 impl Replay {
-    pub fn speeds(&self) -> impl Iterator<Item = Ratio> {
-        self.candidates
-            .iter()
-            .filter_map(|candidate| candidate.speed)
-    }
-
     pub fn render(&self) -> String {
         let files = match self.job.files {
             1 => "1 file".to_owned(),
@@ -164,7 +199,7 @@ impl Replay {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bench::workload::Shape;
+    use crate::harness::workload::Shape;
 
     #[test]
     fn limits_that_admit_no_more_of_the_traffic_are_not_tried() {
@@ -174,11 +209,37 @@ mod tests {
         assert_eq!(distinct_limits(&LIMITS, &large), [0, 131072]);
     }
 
+    /// The conclusion on 0, 256 B, 8 KiB and 32 KiB, from each one's rate and its spread.
+    fn conclusion(rates: [(f64, f64); 4]) -> Conclusion {
+        let steps = [-1.0, -0.5, 0.0, 0.0, 0.5, 1.0];
+        let rates = rates.map(|(rate, spread)| steps.map(|step| rate + step * spread));
+        conclude(
+            &[0, 256, 8192, 32768],
+            &rates.each_ref().map(|it| &it[..]),
+            2,
+        )
+    }
+
     #[test]
     fn the_lowest_limit_that_no_higher_one_beats_is_chosen() {
-        let choice = |rates: [f64; 4]| choose(&rates.map(|rate| vec![rate; 6]));
-        assert_eq!(choice([1.0, 1.5, 2.0, 2.01]), 2);
-        assert_eq!(choice([1.0, 0.9, 1.0, 1.2]), 3);
-        assert_eq!(choice([1.0, 1.01, 0.7, 1.0]), 0);
+        let choice = |rates: [f64; 4]| conclusion(rates.map(|rate| (rate, 0.0)));
+        let close = choice([1.0, 1.5, 2.0, 2.01]);
+        assert_eq!(close.limit, Some(8192));
+        assert!(close.reason.ends_with("Higher limits add at most 1%."));
+        assert_eq!(choice([1.0, 0.9, 1.0, 1.2]).limit, Some(32768));
+        assert_eq!(choice([1.0, 1.01, 0.7, 1.0]).limit, Some(0));
+    }
+
+    #[test]
+    fn a_higher_limit_that_may_be_faster_is_not_denied() {
+        let open = conclusion([(1.0, 0.0), (1.65, 0.0), (1.91, 0.4), (1.6, 0.0)]);
+        assert_eq!(open.limit, None);
+        assert!(open.doubt.unwrap().starts_with("8 KiB is 1.16 (0.92-1.40)"));
+    }
+
+    #[test]
+    fn noise_does_not_turn_eager_off() {
+        let noise = conclusion([(1.0, 0.0), (1.1, 0.5), (1.2, 0.5), (0.9, 0.5)]);
+        assert_eq!(noise.limit, None);
     }
 }

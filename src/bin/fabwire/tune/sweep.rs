@@ -1,17 +1,19 @@
 //! Tuning with no profile: at which sizes does eager beat rendezvous on this fabric?
 
+use std::ops::Range;
+
 use anyhow::Result;
 use serde::Serialize;
 
-use super::advice::{Advice, Evidence, is_gain, is_loss};
-use crate::bench::contender::{Contender, Variant};
-use crate::bench::method::{Case, Method};
-use crate::bench::report::Measurement;
-use crate::bench::report::tables::{Column, marked, table};
-use crate::bench::session::Session;
-use crate::bench::statistics::Ratio;
-use crate::bench::units;
-use crate::bench::workload::{Metric, Workload};
+use super::advice::{self, Advice, Conclusion, Effect, Evidence, default_limit};
+use crate::harness::contender::{Contender, Variant};
+use crate::harness::method::{Case, Method};
+use crate::harness::report::measurement::Measurement;
+use crate::harness::report::table::{Column, marked, table};
+use crate::harness::report::units;
+use crate::harness::session::Session;
+use crate::harness::statistics::Ratio;
+use crate::harness::workload::{Metric, Workload};
 
 pub const LIMITS: [usize; 8] = [256, 1024, 4096, 8192, 16384, 32768, 65536, 131072];
 
@@ -24,7 +26,7 @@ pub struct Point {
     pingpong: Ratio,
     stream: Ratio,
     /// The geometric mean of the two.
-    pub overall: Ratio,
+    overall: Ratio,
 }
 
 impl Point {
@@ -59,51 +61,81 @@ pub fn advise(method: &Method, session: &mut Session<'_>, limits: &[usize]) -> R
             workload,
         })
     });
-    let findings = method.measure(session, &contenders, &cases.collect::<Vec<_>>())?;
-    let pairs = limits.iter().zip(findings.cases.chunks(2));
-    let points: Vec<Point> = pairs
-        .map(|(&size, pair)| Point::new(size, &pair[0], &pair[1]))
-        .collect();
-    let speeds: Vec<_> = points
-        .iter()
-        .map(|point| (point.size, point.overall))
-        .collect();
-    let (limit, reason) = choose(&speeds);
+    let cases: Vec<Case> = cases.collect();
+    let mut race = method.measure(session, &contenders, &cases)?;
+    let (points, conclusion) = advice::settle(method, session, &mut race, |measurements| {
+        let pairs = limits.iter().zip(measurements.chunks(2));
+        let points: Vec<Point> = pairs
+            .map(|(&size, pair)| Point::new(size, &pair[0], &pair[1]))
+            .collect();
+        let conclusion = conclude(&Vec::from_iter(
+            points.iter().map(|it| (it.size, it.overall)),
+        ));
+        (points, conclusion)
+    })?;
+    let note =
+        "These receivers were on time. Late ones favour eager: --profile replays a real job.";
+    let notes = vec![note.to_owned()];
     Ok(Advice::new(
-        findings.setup,
+        race.setup,
         Evidence::Sweep(points),
-        limit,
-        reason,
+        conclusion,
+        notes,
     ))
 }
 
 /// The largest size at which eager gains, short of the first at which it loses: a limit covers
-/// every size below it.
-fn choose(speeds: &[(usize, Ratio)]) -> (usize, String) {
-    let first_loss = speeds.iter().position(|&(_, speed)| is_loss(speed));
-    let harmless = &speeds[..first_loss.unwrap_or(speeds.len())];
-    let last_gain = harmless.iter().rposition(|&(_, speed)| is_gain(speed));
+/// every size below it. A limit under the default also needs evidence against the sizes above it.
+fn conclude(speeds: &[(usize, Ratio)]) -> Conclusion {
+    let effects: Vec<Effect> = speeds.iter().map(|&(_, it)| Effect::of(it)).collect();
+    let first = |effect, within: Range<usize>| within.into_iter().find(|&at| effects[at] == effect);
     let size = |at: usize| units::size(speeds[at].0);
-    let mut reason = match (last_gain, first_loss) {
-        (None, None) => "Eager gains nothing measurable at any size, and costs memory.".to_owned(),
+    let loss = first(Effect::Loss, 0..speeds.len());
+    let harmless = loss.unwrap_or(speeds.len());
+    let gain = (0..harmless).rfind(|&at| effects[at] == Effect::Gain);
+    let limit = gain.map_or(0, |gain| speeds[gain].0);
+
+    let unknown = first(Effect::Unknown, gain.map_or(0, |gain| gain + 1)..harmless);
+    let unknown = unknown.map(|at| {
+        let speed = speeds[at].1;
+        format!(
+            "At {} the speed-up is {speed}, which may hide a gain.",
+            size(at)
+        )
+    });
+    let later_gain = first(Effect::Gain, harmless..speeds.len());
+    let later_gain = later_gain.map(|at| {
+        format!(
+            "Eager loses at {}, yet gains at {}.",
+            size(harmless),
+            size(at)
+        )
+    });
+    let doubt = unknown.or(later_gain);
+    let reason = match (gain, loss) {
+        _ if limit < default_limit() && doubt.is_some() => return Conclusion::none(doubt),
+        (None, _) if speeds[0].0 > default_limit() => {
+            let reason = "No limit that was tried gains, but all are above the default.";
+            return Conclusion::of(None, reason.to_owned(), None);
+        }
+        (None, None) => "Eager gains nothing that matters at any size, and costs memory.".into(),
         (None, Some(loss)) => format!("Eager loses at {}, and gains nothing below.", size(loss)),
-        (Some(gain), Some(loss)) => format!(
-            "Eager gains up to {}, and loses at {}.",
-            size(gain),
-            size(loss)
-        ),
+        (Some(gain), Some(loss)) => {
+            format!(
+                "Eager gains up to {}, and loses at {}.",
+                size(gain),
+                size(loss)
+            )
+        }
         (Some(gain), None) if gain + 1 == speeds.len() => {
-            "Eager still gains at the highest limit tried; --eager-max-size tries others."
-                .to_owned()
+            "Eager still gains at the highest limit tried; --eager-max-size tries others.".into()
         }
         (Some(gain), None) => format!(
             "Eager gains up to {}, and nothing measurable above.",
             size(gain)
         ),
     };
-    reason +=
-        "\nThese receivers were on time. Late ones favour eager: --profile replays a real job.";
-    (last_gain.map_or(0, |gain| speeds[gain].0), reason)
+    Conclusion::of(Some(limit), reason, doubt)
 }
 
 pub fn render(points: &[Point]) -> String {
@@ -130,28 +162,35 @@ pub fn render(points: &[Point]) -> String {
 mod tests {
     use super::*;
 
-    /// The choice among 1, 2, 3 ... KiB, from each size's speed-up and its spread.
-    fn limit(speeds: &[(f64, f64)]) -> usize {
-        let point = |(&(speed, spread), kibibytes): (&(f64, f64), usize)| {
+    /// The choice among 4, 8, 12 ... KiB, from each size's speed-up and its spread.
+    fn limit(speeds: &[(f64, f64)]) -> Option<usize> {
+        let point = |(&(speed, spread), step): (&(f64, f64), usize)| {
             let rounds = [-1.0, -0.5, 0.0, 0.0, 0.5, 1.0].map(|step| speed + step * spread);
-            (
-                kibibytes << 10,
-                Ratio::new(&rounds, &[1.0; 6], Metric::Rate),
-            )
+            (step << 12, Ratio::new(&rounds, &[1.0; 6], Metric::Rate))
         };
-        choose(&speeds.iter().zip(1..).map(point).collect::<Vec<_>>()).0 >> 10
+        let speeds: Vec<_> = speeds.iter().zip(1..).map(point).collect();
+        conclude(&speeds).limit.map(|limit| limit >> 10)
     }
 
     #[test]
     fn the_limit_is_the_last_gain_before_the_first_loss() {
-        assert_eq!(limit(&[(2.0, 0.1), (1.5, 0.1), (1.0, 0.1)]), 2);
-        assert_eq!(limit(&[(2.0, 0.1), (1.1, 0.2), (1.2, 0.1)]), 3);
-        assert_eq!(limit(&[(2.0, 0.1), (0.8, 0.1), (1.2, 0.1)]), 1);
+        assert_eq!(limit(&[(2.0, 0.1), (1.5, 0.1), (1.0, 0.3)]), Some(8));
+        assert_eq!(limit(&[(2.0, 0.1), (1.1, 0.2), (1.2, 0.1)]), Some(12));
+        assert_eq!(limit(&[(2.0, 0.1), (0.8, 0.1), (0.7, 0.1)]), Some(4));
     }
 
     #[test]
-    fn eager_stays_off_without_a_gain_that_is_measurable_and_worthwhile() {
-        assert_eq!(limit(&[(1.2, 0.3), (1.01, 0.001)]), 0);
-        assert_eq!(limit(&[(0.8, 0.1), (1.5, 0.1)]), 0);
+    fn eager_is_turned_off_only_where_a_gain_is_ruled_out() {
+        assert_eq!(limit(&[(1.0, 0.05), (1.01, 0.001)]), Some(0));
+        assert_eq!(limit(&[(0.8, 0.1), (1.0, 0.3)]), Some(0));
+    }
+
+    #[test]
+    fn noise_and_contradiction_keep_the_default() {
+        assert_eq!(limit(&[(1.2, 0.3), (1.01, 0.001)]), None);
+        assert_eq!(limit(&[(2.0, 0.1), (1.2, 0.3)]), None);
+        assert_eq!(limit(&[(0.8, 0.1), (1.5, 0.1)]), None);
+        let loss = Ratio::new(&[0.5; 6], &[1.0; 6], Metric::Rate);
+        assert_eq!(conclude(&[(64 << 10, loss)]).limit, None);
     }
 }

@@ -1,17 +1,27 @@
 //! The report as one table for a spreadsheet.
 
-use super::{Comparison, Measurement, Report, Row};
+use super::{Comparison, Report, Row};
+use crate::harness::report::measurement::{Measurement, Operations};
 
-const HEADER: &str = "pattern,size,contender,median_us,p99_us,messages_per_second,\
-                      bytes_per_second,eager_messages,rendezvous_messages,packets_per_message,\
-                      writes_per_message,reference,ratio,ratio_low,ratio_high,verdict\n";
+const PAIR_HEADER: &str = "pattern,size,contender,median_us,p99_us,messages_per_second,\
+                           bytes_per_second,eager_messages,rendezvous_messages,\
+                           packets_per_message,writes_per_message";
+const COLLECTIVE_HEADER: &str = "pattern,ranks,size,contender,median_us,bus_bytes_per_second,\
+                                 operations,eager_messages,rendezvous_messages,empty_messages";
 
 /// No field needs quoting: names and verdicts are ours, and hold no comma.
 pub fn render(report: &Report) -> String {
-    let mut text = HEADER.to_owned();
+    let header = match report.is_collective() {
+        true => COLLECTIVE_HEADER,
+        false => PAIR_HEADER,
+    };
+    let mut text = format!("{header},reference,ratio,ratio_low,ratio_high,verdict\n");
     for row in &report.results {
         for measurement in &row.measurements {
-            let figures = figures(row, measurement);
+            let figures = match measurement.collective {
+                Some(it) => collective_figures(row, report.setup.ranks, measurement, it),
+                None => pair_figures(row, measurement),
+            };
             text += &lines(&figures, &measurement.contender, &row.comparisons);
         }
     }
@@ -19,7 +29,7 @@ pub fn render(report: &Report) -> String {
 }
 
 /// A contender's `figures` once for each comparison of which it is the subject, or once alone.
-pub fn lines(figures: &str, contender: &str, comparisons: &[Comparison]) -> String {
+fn lines(figures: &str, contender: &str, comparisons: &[Comparison]) -> String {
     let line = |comparison: Option<&Comparison>| {
         let ratio = comparison.map(|comparison| comparison.ratio);
         let interval = ratio.and_then(|ratio| ratio.interval);
@@ -43,7 +53,29 @@ fn number(value: Option<f64>) -> Option<String> {
     value.map(|value| format!("{value:.3}"))
 }
 
-fn figures(row: &Row, measurement: &Measurement) -> String {
+fn collective_figures(
+    row: &Row,
+    ranks: usize,
+    measurement: &Measurement,
+    it: Operations,
+) -> String {
+    let count = |count: Option<u64>| count.map(|count| count.to_string());
+    let fields = [
+        Some(row.pattern.to_string()),
+        Some(ranks.to_string()),
+        Some(row.size.to_string()),
+        Some(measurement.contender.clone()),
+        number(measurement.median_us),
+        number(Some(it.bus_bytes_per_second)),
+        count(Some(it.operations)),
+        count(it.eager_messages),
+        count(it.rendezvous_messages),
+        count(it.empty_messages),
+    ];
+    fields.map(Option::unwrap_or_default).join(",")
+}
+
+fn pair_figures(row: &Row, measurement: &Measurement) -> String {
     let traffic = measurement.traffic;
     let fields = [
         Some(row.pattern.to_string()),

@@ -9,59 +9,25 @@ mod tests;
 use serde::{Deserialize, Serialize};
 
 use super::Pattern;
-use super::contender::{self, Contender};
-use super::cores::Placement;
-use super::method::Findings;
-use super::statistics::{Ratio, median};
-use super::worker::Outcome;
-use super::workload::{Metric, Workload};
-
-/// Raised when a field goes or changes its meaning, and not when one is added.
-const VERSION: u32 = 1;
+use crate::harness::contender::is_compared;
+use crate::harness::method::Race;
+use crate::harness::report::measurement::Measurement;
+use crate::harness::report::{self, Entry, Setup};
+use crate::harness::statistics::Ratio;
+use crate::harness::workload::{Metric, Workload};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Report {
-    format: String,
-    version: u32,
     pub setup: Setup,
     pub contenders: Vec<Entry>,
     pub results: Vec<Row>,
-}
-
-/// What ran on what.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Setup {
-    pub fabwire: String,
-    pub optimized: bool,
-    pub libfabric: String,
-    pub provider: String,
-    /// The provider that fabwire chose, if the run left it for the one that a plugin took.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub preferred_provider: Option<String>,
-    pub device: String,
-    #[serde(flatten)]
-    pub placement: Placement,
-    pub rounds: u16,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Entry {
-    pub name: String,
-    pub description: String,
-    /// The provider that it really opened. `None` if it uses another libfabric, or none.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub provider: Option<String>,
-    /// The provider's longest send, if bare is left out of the rows above it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub longest_message: Option<usize>,
-    #[serde(flatten)]
-    pub contender: Contender,
 }
 
 /// One pattern at one size.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Row {
     pub pattern: Pattern,
+    /// Of a message, or of each rank's input to a collective.
     pub size: usize,
     /// For the pattern `late`.
     pub lateness_us: Option<f64>,
@@ -74,31 +40,6 @@ pub struct Row {
     pub comparisons: Vec<Comparison>,
 }
 
-/// One contender's figures, each the median over its rounds.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Measurement {
-    pub contender: String,
-    pub median_us: Option<f64>,
-    pub p99_us: Option<f64>,
-    pub messages_per_second: f64,
-    pub bytes_per_second: f64,
-    /// Only the Rust API shows its counters.
-    pub traffic: Option<Traffic>,
-    /// The row's metric, round by round.
-    pub rounds: Vec<f64>,
-}
-
-/// What the engines counted in the timed parts of all rounds.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Traffic {
-    /// Of those that the first rank sent.
-    pub eager_messages: u64,
-    pub rendezvous_messages: u64,
-    /// Of both ends together, so advertisements and credits count too.
-    pub packets_per_message: f64,
-    pub writes_per_message: f64,
-}
-
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Comparison {
     pub subject: String,
@@ -107,97 +48,10 @@ pub struct Comparison {
     pub ratio: Ratio,
 }
 
-/// One timed run of a workload.
-pub struct Round {
-    messages: u64,
-    outcomes: [Outcome; 2],
-}
-
-impl Round {
-    pub fn new(workload: &Workload, iterations: u64, outcomes: &[Outcome; 2]) -> Self {
-        Self {
-            messages: workload.messages(iterations),
-            outcomes: *outcomes,
-        }
-    }
-
-    fn rate(&self) -> f64 {
-        self.messages as f64 / self.outcomes[0].elapsed.as_secs_f64()
-    }
-
-    fn median_and_p99_us(&self) -> Option<[f64; 2]> {
-        let times = self.outcomes[0].median_and_p99?;
-        Some(times.map(|time| time.as_nanos() as f64 / 1e3))
-    }
-}
-
-impl Measurement {
-    pub fn new(contender: &str, workload: &Workload, rounds: Vec<Round>) -> Self {
-        let rates: Vec<f64> = rounds.iter().map(Round::rate).collect();
-        let times = rounds.iter().filter_map(Round::median_and_p99_us);
-        let (medians, tails): (Vec<f64>, Vec<f64>) = times.map(<(f64, f64)>::from).unzip();
-        let typical = |values: &[f64]| (!values.is_empty()).then(|| median(values.to_vec()));
-        let rate = median(rates.clone());
-        Self {
-            contender: contender.to_owned(),
-            median_us: typical(&medians),
-            p99_us: typical(&tails),
-            messages_per_second: rate,
-            bytes_per_second: rate * workload.mean_len(),
-            traffic: Traffic::new(&rounds),
-            rounds: match workload.metric {
-                Metric::Latency | Metric::SendTime => medians,
-                Metric::Rate => rates,
-            },
-        }
-    }
-}
-
-impl Traffic {
-    fn new(rounds: &[Round]) -> Option<Self> {
-        let (mut eager_messages, mut rendezvous_messages) = (0, 0);
-        let (mut messages, mut packets, mut writes) = (0, 0, 0);
-        for round in rounds {
-            let [ours, theirs] = round.outcomes.map(|outcome| outcome.counters);
-            let (ours, theirs) = ours.zip(theirs)?;
-            eager_messages += ours.eager;
-            rendezvous_messages += ours.rendezvous;
-            messages += round.messages;
-            packets += ours.packets + theirs.packets;
-            writes += ours.writes + theirs.writes;
-        }
-        Some(Self {
-            eager_messages,
-            rendezvous_messages,
-            packets_per_message: packets as f64 / messages as f64,
-            writes_per_message: writes as f64 / messages as f64,
-        })
-    }
-
-    /// Which way the messages went.
-    pub fn path(self) -> String {
-        match (self.eager_messages, self.rendezvous_messages) {
-            (_, 0) => "eager".to_owned(),
-            (0, _) => "rendezvous".to_owned(),
-            (eager, rendezvous) => {
-                let percent = (100 * eager / (eager + rendezvous)).max(1);
-                format!("{percent}% eager")
-            }
-        }
-    }
-}
-
-impl Entry {
-    /// Whether this is a plugin that did not open `provider`.
-    pub fn is_plugin_off(&self, provider: &str) -> bool {
-        matches!(self.contender, Contender::Plugin(_)) && self.provider.as_deref() != Some(provider)
-    }
-}
-
 impl Report {
     /// `plan` lists the cases in the order in which they were measured.
-    pub fn new(findings: Findings, plan: &[(Pattern, Workload)]) -> Self {
-        let contenders = findings.contenders;
+    pub fn new(race: Race<'_>, plan: &[(Pattern, Workload)]) -> Self {
+        let (cases, contenders) = (race.measurements(), race.contenders);
         let row = |((pattern, workload), measurements): (&(Pattern, Workload), Vec<_>)| Row {
             pattern: *pattern,
             size: workload.largest(),
@@ -205,29 +59,35 @@ impl Report {
                 .filter(|_| *pattern == Pattern::Late),
             receives_ahead: Some(workload.receives_ahead).filter(|&count| count > 1),
             metric: workload.metric,
-            comparisons: compare(
-                contenders.iter().zip(&measurements).map(series),
-                workload.metric,
-            ),
+            comparisons: compare(&contenders, &measurements, workload.metric),
             measurements,
         };
         Self {
-            format: "fabwire-bench".to_owned(),
-            version: VERSION,
-            setup: findings.setup,
-            results: plan.iter().zip(findings.cases).map(row).collect(),
+            setup: race.setup,
+            results: plan.iter().zip(cases).map(row).collect(),
             contenders,
+        }
+    }
+
+    fn is_collective(&self) -> bool {
+        self.results[0].pattern.is_collective()
+    }
+
+    pub fn json(&self) -> anyhow::Result<String> {
+        match self.is_collective() {
+            true => report::json("collective", self),
+            false => report::json("bench", self),
         }
     }
 
     /// The plugins that are not known to have run on the provider of the other contenders.
     fn plugins_elsewhere(&self) -> impl Iterator<Item = &Entry> {
-        (self.contenders.iter()).filter(|entry| entry.is_plugin_off(&self.setup.provider))
+        (self.contenders.iter()).filter(|entry| entry.is_plugin_off(&self.setup.subject.provider))
     }
 
     /// What a reader must know about the contenders' providers, a line each.
     pub fn provider_notes(&self) -> Vec<String> {
-        let provider = &self.setup.provider;
+        let provider = &self.setup.subject.provider;
         let followed = self.setup.preferred_provider.iter().map(|preferred| {
             format!(
                 "A plugin did not take {preferred} here, so fabwire and bare run on its {provider}."
@@ -266,27 +126,17 @@ impl Report {
     }
 }
 
-/// `series` holds each contender with its name and its figure in every round.
-pub fn compare<'a>(
-    series: impl Iterator<Item = (&'a Contender, &'a str, &'a [f64])> + Clone,
-    metric: Metric,
-) -> Vec<Comparison> {
-    let all = || series.clone();
+fn compare(entries: &[Entry], measurements: &[Measurement], metric: Metric) -> Vec<Comparison> {
+    let all = || entries.iter().zip(measurements);
     let pairs = all().flat_map(|reference| all().map(move |subject| (subject, reference)));
     pairs
-        .filter(|(subject, reference)| contender::is_compared(subject.0, reference.0))
-        .map(|((_, subject, ours), (_, reference, theirs))| Comparison {
-            subject: subject.to_owned(),
-            reference: reference.to_owned(),
-            ratio: Ratio::new(ours, theirs, metric),
+        .filter(|(subject, reference)| is_compared(&subject.0.contender, &reference.0.contender))
+        .map(|((_, subject), (_, reference))| Comparison {
+            subject: subject.contender.clone(),
+            reference: reference.contender.clone(),
+            ratio: Ratio::new(&subject.rounds, &reference.rounds, metric),
         })
         .collect()
-}
-
-fn series<'a>(
-    (entry, measurement): (&'a Entry, &'a Measurement),
-) -> (&'a Contender, &'a str, &'a [f64]) {
-    (&entry.contender, &entry.name, &measurement.rounds)
 }
 
 impl Row {

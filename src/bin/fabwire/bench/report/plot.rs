@@ -1,20 +1,19 @@
 //! The report as an SVG picture, with a panel for each pattern.
 
 use anyhow::Result;
-use plotters::coord::Shift;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::{Measurement, Report, Row};
-use crate::bench::contender::Contender;
-use crate::bench::statistics::Verdict;
-use crate::bench::units;
-use crate::bench::workload::Metric;
+use super::{Report, Row};
+use crate::harness::contender::Contender;
+use crate::harness::report::measurement::Measurement;
+use crate::harness::report::picture::{FONT, Panel, Sheet};
+use crate::harness::report::{Entry, units};
+use crate::harness::statistics::Verdict;
+use crate::harness::workload::Metric;
 
-const PANEL: (u32, u32) = (520, 390);
-/// The room of one contender in the legend.
-const KEY: (u32, u32) = (170, 22);
-const FONT: &str = "sans-serif";
+/// The height of one contender in the legend.
+const KEY_HEIGHT: u32 = 22;
 const GRID: RGBColor = RGBColor(228, 228, 228);
 const BASELINE: RGBColor = RGBColor(130, 130, 130);
 
@@ -29,39 +28,44 @@ const COLOURS: [RGBColor; 6] = [
 ];
 
 pub fn render(report: &Report) -> Result<String> {
-    let patterns: Vec<&[Row]> = report.patterns().collect();
-    let columns = if patterns.len() == 4 {
-        2
-    } else {
-        patterns.len().min(3)
-    };
-    let lines = patterns.len().div_ceil(columns);
-    let width = PANEL.0 * columns as u32;
-    let keys = report.contenders.len() as u32;
-    let legend_height = KEY.1 * keys.div_ceil(width / KEY.0);
-    let size = (width, 30 + legend_height + PANEL.1 * lines as u32);
-    let mut svg = String::new();
-    {
-        let canvas = SVGBackend::with_string(&mut svg, size).into_drawing_area();
-        canvas.fill(&WHITE)?;
-        let setup = &report.setup;
-        let mut title = format!(
-            "{} on {}, libfabric {}, rounds: {}",
-            setup.provider, setup.device, setup.libfabric, setup.rounds
-        );
-        for entry in report.plugins_elsewhere() {
-            let provider = entry.provider.as_deref().unwrap_or("an unknown transport");
-            title += &format!("; {} on {provider}", entry.name);
-        }
-        let body = canvas.margin(6, 0, 0, 0).titled(&title, (FONT, 17))?;
-        let (legend, body) = body.split_vertically(legend_height);
-        draw_legend(&legend, report)?;
-        for (area, rows) in body.split_evenly((lines, columns)).iter().zip(patterns) {
-            draw_panel(area, report, rows)?;
-        }
-        canvas.present()?;
+    let setup = &report.setup;
+    let mut heading = vec![format!(
+        "{} on {}, libfabric {}, rounds: {}",
+        setup.subject.provider, setup.device, setup.subject.libfabric, setup.rounds
+    )];
+    if report.is_collective() {
+        heading[0] += &format!(", ranks: {}", setup.ranks);
     }
-    Ok(svg)
+    heading.extend(setup.chosen_pair());
+    for entry in report.plugins_elsewhere() {
+        let provider = entry.provider.as_deref().unwrap_or("an unknown transport");
+        heading.push(format!("{} on {provider}", entry.name));
+    }
+    let sheet = Sheet {
+        heading,
+        panels: report.patterns().count(),
+        panel_size: (520, 390),
+    };
+    let labels: Vec<String> = report.contenders.iter().map(label).collect();
+    let longest = labels.iter().map(|it| it.chars().count()).max();
+    let key_width = (50 + 8 * longest.unwrap_or(0) as u32).min(sheet.width());
+    let lines = (labels.len() as u32).div_ceil(sheet.width() / key_width);
+    sheet.render(KEY_HEIGHT * lines, |legend, panels| {
+        draw_legend(legend, report, &labels, key_width)?;
+        let mut panels = panels.iter().zip(report.patterns());
+        panels.try_for_each(|(area, rows)| draw_panel(area, report, rows))
+    })
+}
+
+/// A picture travels without the tables, so its legend must explain itself.
+fn label(entry: &Entry) -> String {
+    let name = &entry.name;
+    match (&entry.contender, &entry.plugin_name) {
+        (Contender::Fabwire(_), _) => format!("fabwire, eager {name}"),
+        (Contender::Bare, _) => format!("{name} libfabric"),
+        (Contender::Plugin(_), Some(its_name)) => format!("{name}: {its_name}"),
+        (Contender::Plugin(_), None) => name.clone(),
+    }
 }
 
 fn colour(report: &Report, contender: usize) -> RGBColor {
@@ -72,17 +76,20 @@ fn colour(report: &Report, contender: usize) -> RGBColor {
 }
 
 /// It has a strip of its own, because inside a panel it could cover a line.
-fn draw_legend(area: &DrawingArea<SVGBackend, Shift>, report: &Report) -> Result<()> {
+fn draw_legend(area: &Panel, report: &Report, labels: &[String], key_width: u32) -> Result<()> {
     let width = area.dim_in_pixel().0;
-    let per_line = (width / KEY.0).min(report.contenders.len() as u32);
-    let margin = (width - per_line * KEY.0) / 2 + 40;
+    let per_line = (width / key_width).min(labels.len() as u32);
+    let margin = (width - per_line * key_width) / 2 + 12;
     let style = TextStyle::from((FONT, 15)).pos(Pos::new(HPos::Left, VPos::Center));
-    for (at, entry) in (0..).zip(&report.contenders) {
-        let (x, y) = (margin + at % per_line * KEY.0, at / per_line * KEY.1 + 12);
+    for (at, label) in (0..).zip(labels) {
+        let (x, y) = (
+            margin + at % per_line * key_width,
+            at / per_line * KEY_HEIGHT + 12,
+        );
         let line = colour(report, at as usize).stroke_width(3);
         let key = EmptyElement::at((x as i32, y as i32))
             + PathElement::new([(0, 0), (20, 0)], line)
-            + Text::new(entry.name.clone(), (26, 0), &style);
+            + Text::new(label.clone(), (26, 0), &style);
         area.draw(&key)?;
     }
     Ok(())
@@ -96,26 +103,28 @@ fn position(size: usize) -> f64 {
 /// What a measurement shows on the vertical axis. An empty message has no bandwidth.
 fn height(row: &Row, measurement: &Measurement) -> Option<f64> {
     let value = match row.metric {
-        Metric::Latency | Metric::SendTime => measurement.median_us?,
+        Metric::Latency | Metric::SendTime | Metric::OperationTime => measurement.median_us?,
         Metric::Rate => measurement.bytes_per_second / 1e6,
     };
     (value > 0.0).then_some(value)
 }
 
-/// The last size at which eager measurably wins and the next, if there are both.
-pub(super) fn crossover(report: &Report, rows: &[Row]) -> Option<[usize; 2]> {
+/// The last size at which eager measurably wins, and the next at which it measurably loses.
+///
+/// Both must be within the limit. Above it eager on and off take the same path, so the limit
+/// itself says nothing about where they would cross.
+fn crossover(report: &Report, rows: &[Row]) -> Option<[usize; 2]> {
     let limit = |on: usize| Some(report.contenders[on].contender.variant()?.eager_max_size);
     let (on, off) = report.on_and_off().max_by_key(|&(on, _)| limit(on))?;
-    let wins = |row: &Row| {
-        let verdict = row.ratio(on, off).map(|ratio| ratio.verdict);
-        // Above the limit both take the same path, and a win is chance.
-        Some(row.size) <= limit(on) && verdict == Some(Verdict::Faster)
+    let is = |row: &Row, verdict| {
+        Some(row.size) <= limit(on) && row.ratio(on, off).is_some_and(|it| it.verdict == verdict)
     };
-    let last = rows.iter().rposition(wins)?;
-    Some([rows[last].size, rows.get(last + 1)?.size])
+    let win = rows.iter().rposition(|row| is(row, Verdict::Faster))?;
+    let loss = rows.iter().position(|row| is(row, Verdict::Slower))?;
+    (win < loss).then(|| [rows[win].size, rows[loss].size])
 }
 
-fn draw_panel(area: &DrawingArea<SVGBackend, Shift>, report: &Report, rows: &[Row]) -> Result<()> {
+fn draw_panel(area: &Panel, report: &Report, rows: &[Row]) -> Result<()> {
     let points = |contender: usize| {
         let point = move |row: &Row| {
             Some((
@@ -134,6 +143,7 @@ fn draw_panel(area: &DrawingArea<SVGBackend, Shift>, report: &Report, rows: &[Ro
     let (quantity, unit) = match rows[0].metric {
         Metric::Latency => ("one-way latency", "µs"),
         Metric::SendTime => ("time until a send completes", "µs"),
+        Metric::OperationTime => ("time of one operation", "µs"),
         Metric::Rate => ("bandwidth", "MB/s"),
     };
 
@@ -147,7 +157,10 @@ fn draw_panel(area: &DrawingArea<SVGBackend, Shift>, report: &Report, rows: &[Ro
         .configure_mesh()
         .x_labels(0)
         .y_label_formatter(&|value| format!("{}", *value as f32))
-        .x_desc("message size")
+        .x_desc(match report.is_collective() {
+            true => "input of each rank",
+            false => "message size",
+        })
         .y_desc(unit)
         .label_style((FONT, 14))
         .bold_line_style(GRID)
@@ -183,9 +196,13 @@ fn draw_panel(area: &DrawingArea<SVGBackend, Shift>, report: &Report, rows: &[Ro
             true => (-6, HPos::Right),
             false => (6, HPos::Left),
         };
-        let note = format!("crossover: eager wins up to {}", units::size(last));
-        let text = Text::new(note, (offset, 4), label(anchor));
-        chart.draw_series([EmptyElement::at((x, highest)) + text])?;
+        let notes = [
+            format!("crossover: eager wins at {}", units::size(last)),
+            format!("and loses at {}", units::size(next)),
+        ];
+        chart.draw_series(notes.into_iter().zip([4, 20]).map(|(note, down)| {
+            EmptyElement::at((x, highest)) + Text::new(note, (offset, down), label(anchor))
+        }))?;
     }
     Ok(())
 }

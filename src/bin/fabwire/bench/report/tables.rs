@@ -1,107 +1,16 @@
 //! The report as text that fits 100 columns.
 
-use comfy_table::{CellAlignment, Table, presets};
-
-use super::{Entry, Measurement, Report, Row, Setup};
+use super::{Report, Row};
 use crate::bench::Pattern;
-use crate::bench::contender::Contender;
-use crate::bench::statistics::{MIN_ROUNDS, Ratio, Verdict};
-use crate::bench::units;
-use crate::bench::workload::{MIXED_SMALL, Metric, WINDOW};
-
-/// A heading, which may take two lines, and a cell for each row. The last ones may be missing.
-pub struct Column {
-    heading: String,
-    cells: Vec<String>,
-    alignment: CellAlignment,
-}
-
-impl Column {
-    pub fn figures(heading: impl Into<String>, cells: impl Iterator<Item = String>) -> Self {
-        Self {
-            heading: heading.into(),
-            cells: cells.collect(),
-            alignment: CellAlignment::Right,
-        }
-    }
-
-    pub fn words(heading: impl Into<String>, cells: impl Iterator<Item = String>) -> Self {
-        Self {
-            alignment: CellAlignment::Left,
-            ..Self::figures(heading, cells)
-        }
-    }
-}
-
-/// Lays columns out side by side.
-pub fn table(columns: &[Column]) -> String {
-    let mut table = Table::new();
-    table.load_preset(presets::NOTHING);
-    table.set_header(columns.iter().map(|column| &column.heading));
-    for row in 0..columns[0].cells.len() {
-        table.add_row(
-            columns
-                .iter()
-                .map(|column| column.cells.get(row).map_or("", String::as_str)),
-        );
-    }
-    for (layout, column) in table.column_iter_mut().zip(columns) {
-        layout.set_padding((0, 2));
-        layout.set_cell_alignment(column.alignment);
-    }
-    table.trim_fmt() + "\n"
-}
-
-/// A ratio with a mark where the difference is not measurable.
-pub fn marked(ratio: Ratio) -> String {
-    match ratio.verdict {
-        Verdict::NoMeasurableDifference => format!("{ratio} ~"),
-        _ => ratio.to_string(),
-    }
-}
-
-/// What ran on what, and how to read a ratio.
-pub fn preamble(setup: &Setup) -> String {
-    let Setup {
-        fabwire,
-        libfabric,
-        provider,
-        device,
-        rounds,
-        ..
-    } = setup;
-    let [first, second] = setup.placement.cpus;
-    let place = match setup.placement {
-        placement if placement.shares_cpu() => format!("both ends on CPU {first}"),
-        placement if placement.same_host => format!("one host, CPUs {first} and {second}"),
-        _ => "two hosts".to_owned(),
-    };
-    let mut text =
-        format!("fabwire {fabwire}, libfabric {libfabric}, {provider} on {device}, {place}\n");
-    text += &method_notes(*rounds, setup.optimized);
-    if setup.placement.shares_cpu() {
-        text += "The ends take turns on one CPU, so these figures mostly show the scheduler.\n";
-    }
-    text
-}
-
-/// How far the figures can be trusted.
-pub fn method_notes(rounds: u16, optimized: bool) -> String {
-    let mut text = match usize::from(rounds) {
-        MIN_ROUNDS.. => format!(
-            "Medians of {rounds} interleaved rounds. Ratios have 95% intervals; \
-             ~ marks no measurable difference.\n"
-        ),
-        _ => format!("Rounds: {rounds}. Confidence intervals take at least {MIN_ROUNDS}.\n"),
-    };
-    if !optimized {
-        text += "This is a debug build, many times slower than `cargo build --release`.\n";
-    }
-    text
-}
+use crate::harness::contender::Contender;
+use crate::harness::report::measurement::{Measurement, Operations};
+use crate::harness::report::table::{Column, marked, table};
+use crate::harness::report::{Entry, units};
+use crate::harness::statistics::Ratio;
+use crate::harness::workload::{MIXED_SMALL, Metric, WINDOW};
 
 pub fn render(report: &Report) -> String {
-    let mut text = preamble(&report.setup);
+    let mut text = report.setup.preamble();
     text.extend(report.provider_notes().into_iter().map(|note| note + "\n"));
     let names = report.contenders.iter().map(|entry| entry.name.clone());
     let legend = report.contenders.iter().map(describe);
@@ -145,9 +54,10 @@ fn title(row: &Row) -> String {
         Pattern::Late => format!("µs until a send completes, its receive {lateness} µs late"),
         Pattern::Mixed => format!("{mixture}, {WINDOW} in flight"),
         Pattern::MixedPingpong => mixture,
+        Pattern::Allreduce | Pattern::Alltoall => "µs for one operation".to_owned(),
     };
     let better = match row.metric {
-        Metric::Latency | Metric::SendTime => "below",
+        Metric::Latency | Metric::SendTime | Metric::OperationTime => "below",
         Metric::Rate => "above",
     };
     let mut title = format!("== {}: {what} (a ratio {better} 1 is faster)", row.pattern);
@@ -194,14 +104,22 @@ impl Section<'_> {
     }
 
     fn side_by_side(&self, on: usize, off: usize) -> Vec<Column> {
-        let verdicts = self.ratios(on, off).map(|ratio| ratio.verdict.to_string());
-        let ratios = self.ratios(on, off).map(|ratio| ratio.to_string());
         let mut columns = vec![self.sizes()];
         columns.extend(self.path(on));
         columns.extend(self.figures(on));
         columns.extend(self.figures(off));
-        columns.push(Column::words("\non / off", ratios));
-        columns.push(Column::words("\neager on is", verdicts));
+        let ratios = || self.ratios(on, off);
+        // A collective's counts leave no room for the verdict in words.
+        if self.report.is_collective() {
+            columns.push(Column::words("\non / off", ratios().map(marked)));
+        } else {
+            columns.push(Column::words(
+                "\non / off",
+                ratios().map(|it| it.to_string()),
+            ));
+            let verdicts = ratios().map(|it| it.verdict.to_string());
+            columns.push(Column::words("\neager on is", verdicts));
+        }
         columns
     }
 
@@ -241,6 +159,12 @@ impl Section<'_> {
             Metric::Latency | Metric::SendTime => {
                 [("median", |m| m.median_us), ("p99", |m| m.p99_us)]
             }
+            Metric::OperationTime => [
+                ("µs", |m| m.median_us),
+                ("bus MB/s", |m| {
+                    Some(m.collective?.bus_bytes_per_second / 1e6)
+                }),
+            ],
             Metric::Rate => [
                 ("kmsg/s", |m| Some(m.messages_per_second / 1e3)),
                 ("MB/s", |m| Some(m.bytes_per_second / 1e6)),
@@ -257,12 +181,24 @@ impl Section<'_> {
         [column(halves.0, figures[0]), column(halves.1, figures[1])]
     }
 
-    fn path(&self, contender: usize) -> Option<Column> {
-        let paths = self
-            .measurements(contender)
-            .map(|m| Some(m.traffic?.path()));
-        let paths: Vec<String> = paths.collect::<Option<_>>()?;
-        Some(Column::words("\npath", paths.into_iter()))
+    /// Which way the messages went, as far as the contender's counters show.
+    fn path(&self, contender: usize) -> Vec<Column> {
+        let all = || self.measurements(contender);
+        let paths: Option<Vec<_>> = all().map(|m| Some(m.traffic?.path())).collect();
+        let count = |heading, count: fn(Operations) -> Option<u64>| {
+            let each = |it: Operations| Some((count(it)? / it.operations).to_string());
+            let cells: Vec<_> = all().map(|m| each(m.collective?)).collect::<Option<_>>()?;
+            Some(Column::figures(heading, cells.into_iter()))
+        };
+        let columns = [
+            paths.map(|paths| Column::words("\npath", paths.into_iter())),
+            count("\nmessages", |it| {
+                Some(it.eager_messages? + it.rendezvous_messages?)
+            }),
+            count("\nempty", |it| it.empty_messages),
+            count("\neager", |it| it.eager_messages),
+        ];
+        columns.into_iter().flatten().collect()
     }
 
     fn packets(&self, contender: usize) -> Option<Column> {

@@ -1,6 +1,10 @@
 //! Every form of the report, from a stored run.
 
+use serde_json::Value;
+
 use super::*;
+use crate::harness::contender::{Contender, Variant};
+use crate::harness::statistics::Verdict;
 
 /// A real run, which stays as it is: programs that read version 1 rely on it.
 const VERSION_1: &str = include_str!("../../../../../tests/fixtures/bench-v1.json");
@@ -9,12 +13,26 @@ fn stored() -> Report {
     serde_json::from_str(VERSION_1).unwrap()
 }
 
+/// `new` without the fields that `old` lacks.
+fn cut_to(new: &Value, old: &Value) -> Value {
+    match (new, old) {
+        (_, Value::Object(old)) => {
+            let field =
+                |(name, old): (&String, _)| Some((name.clone(), cut_to(new.get(name)?, old)));
+            Value::Object(old.iter().filter_map(field).collect())
+        }
+        (Value::Array(new), Value::Array(old)) => {
+            (new.iter().zip(old).map(|(new, old)| cut_to(new, old))).collect()
+        }
+        _ => new.clone(),
+    }
+}
+
 #[test]
-fn version_1_reads_back_and_is_written_the_same() {
-    let report = stored();
-    assert_eq!(report.version, VERSION);
-    let original: serde_json::Value = serde_json::from_str(VERSION_1).unwrap();
-    assert_eq!(serde_json::to_value(&report).unwrap(), original);
+fn version_1_reads_back_and_is_written_with_every_field_the_same() {
+    let original: Value = serde_json::from_str(VERSION_1).unwrap();
+    let written = stored().json().unwrap().parse().unwrap();
+    assert_eq!(cut_to(&written, &original), original);
 }
 
 #[test]
@@ -37,15 +55,47 @@ fn the_csv_has_a_full_line_for_each_comparison_and_for_bare() {
     assert_eq!(text.lines().count(), 1 + lines.sum::<usize>());
 }
 
+/// The stored ping-pongs, of 8 B and 64 KiB, with another limit and other verdicts on eager.
+fn with_verdicts(limit: usize, verdicts: [Verdict; 2]) -> Report {
+    let mut report = stored();
+    report.results.truncate(2);
+    report.contenders[0].contender = Contender::Fabwire(Variant::plain(limit));
+    for (row, verdict) in report.results.iter_mut().zip(verdicts) {
+        (row.comparisons.iter_mut()).for_each(|it| it.ratio.verdict = verdict);
+    }
+    report
+}
+
 #[test]
-fn the_plot_marks_where_eager_stops_winning() {
-    let report = stored();
-    let ping_pong = report.patterns().next().unwrap();
-    assert_eq!(plot::crossover(&report, ping_pong), Some([8, 65536]));
-    assert_eq!(plot::crossover(&report, &ping_pong[..1]), None);
+fn the_plot_marks_only_a_crossover_that_was_measured() {
+    use Verdict::{Faster, NoMeasurableDifference, Slower};
+    let plot = |limit, verdicts| plot::render(&with_verdicts(limit, verdicts)).unwrap();
+    let measured = plot(65536, [Faster, Slower]);
+    assert!(measured.contains("crossover: eager wins at 8 B"));
+    assert!(measured.contains("and loses at 64 KiB"));
+    for (limit, verdicts) in [
+        (8192, [Faster, Slower]),
+        (65536, [Faster, NoMeasurableDifference]),
+        (65536, [Slower, Faster]),
+    ] {
+        assert!(!plot(limit, verdicts).contains("crossover"), "{verdicts:?}");
+    }
+}
+
+#[test]
+fn the_legend_says_eager_and_keeps_a_plugins_name_as_text() {
+    let mut report = stored();
+    report.contenders[2].contender = Contender::Plugin("net.so".parse().unwrap());
+    report.contenders[2].plugin_name = Some("<b>&\u{1b}".to_owned());
     let svg = plot::render(&report).unwrap();
-    assert!(svg.contains("crossover: eager wins up to 8 B"));
-    assert!(svg.contains("stream: bandwidth"));
+    for words in [
+        "eager on 8 KiB",
+        "eager off",
+        ": &lt;b&gt;&amp;\u{fffd}",
+        "stream: bandwidth",
+    ] {
+        assert!(svg.contains(words), "{words}");
+    }
 }
 
 #[test]

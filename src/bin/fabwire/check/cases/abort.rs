@@ -10,8 +10,8 @@ use fabwire::internal::abi::HANDLE_LEN;
 use super::connection::use_alone;
 use super::{MIB, sample};
 use crate::check::flow::{Flow, singles, transfer};
-use crate::check::memory::Content;
 use crate::check::rank::{End, Rank, Remark, connect_to_self, finish, stop, until, while_stopped};
+use crate::harness::payload::Content;
 use crate::plugin::CallError;
 
 /// Long enough to be caught under way, and more than a socket's buffers hold.
@@ -70,7 +70,7 @@ fn start<'a>(rank: &Rank, end: &'a End) -> Result<Flow<'a>> {
     until("starting a large transfer", || {
         let is_under_way = match end.sends {
             true => rank.has_heard()?,
-            false => flow.memory.is_written(0),
+            false => flow.memory.byte(0) != 0,
         };
         if !is_under_way {
             flow.advance()?;

@@ -10,8 +10,8 @@ use fabwire::internal::config_values;
 use super::connection::use_alone;
 use super::{CHUNK, KIB, MIB, sample};
 use crate::check::flow::{Flow, Message, Plan, complete_all, singles, transfer};
-use crate::check::memory::Memory;
 use crate::check::rank::{End, Rank, finish, skip};
+use crate::harness::memory::Area;
 use crate::plugin::Net;
 
 /// Moves `plan` twice: once with the sender posting first, and once with the receiver.
@@ -115,7 +115,7 @@ pub fn stream(rank: &Rank) -> Result<()> {
 pub fn registrations(rank: &Rank) -> Result<()> {
     let net = rank.init()?;
     let end = rank.connect(&net, rank.is_first)?;
-    let memory = Memory::new(MIB)?;
+    let memory = Area::new(MIB)?;
     for _ in 0..3 {
         let mut others = Vec::new();
         for (offset, len) in [(0, MIB), (0, 100), (100, 100), (4 * KIB, CHUNK), (0, MIB)] {
@@ -143,7 +143,7 @@ pub fn threads(rank: &Rank) -> Result<()> {
     thread::scope(|scope| {
         let progress = scope.spawn(|| transfer(&ends, &mixed(1000)));
         let other_communicator = scope.spawn(|| use_alone(&other_net, 0, &mut [0; HANDLE_LEN]));
-        let memory = Memory::new(64 * KIB)?;
+        let memory = Area::new(64 * KIB)?;
         while !progress.is_finished() {
             for End { comm, .. } in &ends {
                 // SAFETY: the memory is never unmapped.

@@ -6,8 +6,8 @@ use fabwire::internal::abi::Code;
 use super::connection::fail_to_connect;
 use super::{MIB, sample};
 use crate::check::flow::{Flow, singles, transfer};
-use crate::check::memory::Content;
 use crate::check::rank::{Rank, Remark, finish, skip, stop, until, while_stopped};
+use crate::harness::payload::Content;
 use crate::plugin::{CallError, warnings};
 
 /// Runs `flow` to its end, and returns the plugin's error if that is how it ended.
