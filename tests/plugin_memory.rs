@@ -2,12 +2,14 @@
 
 #![cfg(feature = "cli")]
 
+#[path = "../src/bin/fabwire/plugin/mod.rs"]
+#[allow(dead_code, unused_imports, reason = "the command uses all of it")]
+mod plugin;
+
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
-use std::ptr::null_mut;
 
-use fabwire::internal::abi::{Code, HANDLE_LEN, Opaque, PTR_HOST, Table};
-use fabwire::internal::linked_table;
+use plugin::{Comm, Net, Plugin, Span};
 
 thread_local! {
     /// How often this thread has allocated, and by how many bytes it has grown the heap.
@@ -38,95 +40,51 @@ static ALLOCATOR: Counting = Counting;
 
 const CAPACITY: usize = 32 << 10;
 
-#[track_caller]
-fn ok(code: Code) {
-    assert_eq!(code, Code::SUCCESS);
-}
-
 /// A sending comm and a receiving one, each with the shared memory registered.
 struct Pair {
-    table: &'static Table,
-    comms: [Opaque; 2],
-    handles: [Opaque; 2],
-    memory: Opaque,
+    comms: [Comm; 2],
+    memory: [Span; 2],
 }
 
 impl Pair {
     /// # Safety
-    /// `table` is version 8's and is initialised, and `memory` has three times `CAPACITY` for good.
-    unsafe fn new(table: &'static Table, memory: Opaque) -> Self {
-        let [mut comms, mut handles]: [[Opaque; 2]; 2] = [[null_mut(); 2]; 2];
-        let (mut handle, mut listener) = ([0u8; HANDLE_LEN], null_mut());
-        let handle = handle.as_mut_ptr().cast();
-        // SAFETY: the calls follow the contract.
-        unsafe {
-            ok((table.listen.v6)(0, handle, &mut listener));
-            while comms.contains(&null_mut()) {
-                if comms[0].is_null() {
-                    ok((table.connect.v7)(0, handle, &mut comms[0], null_mut()));
-                }
-                if comms[1].is_null() {
-                    ok((table.accept.v7)(listener, &mut comms[1], null_mut()));
-                }
-            }
-            ok((table.close_listen)(listener));
-            for (comm, handle) in comms.into_iter().zip(&mut handles) {
-                ok((table.reg_mr.v8)(
-                    comm,
-                    memory,
-                    3 * CAPACITY,
-                    PTR_HOST,
-                    handle,
-                ));
-            }
-        }
-        Self {
-            table,
-            comms,
-            handles,
-            memory,
-        }
+    /// `data` has three times `CAPACITY` for good.
+    unsafe fn new(net: &Net, data: *mut u8) -> Self {
+        let mut listener = net.listen(0).unwrap();
+        let mut handle = listener.handle;
+        let comms = listener.accept_and_connect(0, &mut handle).unwrap();
+        let memory = comms.each_ref().map(|comm| Span {
+            data,
+            len: CAPACITY,
+            tag: 0,
+            // SAFETY: the caller's promise.
+            registration: unsafe { comm.register(data, 3 * CAPACITY) }.unwrap(),
+        });
+        Self { comms, memory }
     }
 
     /// Moves `count` messages, 1 or 2, into one receive.
-    fn transfer(&self, count: usize, len: i32) {
-        let Self { table, memory, .. } = *self;
-        let mut data = [1, 2].map(|part| memory.wrapping_byte_add(part * CAPACITY));
-        let (mut sizes, mut tags) = ([CAPACITY as i32; 2], [0, 1]);
-        let (mut handles, mut requests) = ([self.handles[1]; 2], [null_mut(); 3]);
-        // SAFETY: the calls follow the contract.
-        unsafe {
-            ok((table.irecv.v6)(
-                self.comms[1],
-                count as i32,
-                data.as_mut_ptr(),
-                sizes.as_mut_ptr(),
-                tags.as_mut_ptr(),
-                handles.as_mut_ptr(),
-                &mut requests[0],
-            ));
-            for (tag, request) in (0..).zip(&mut requests[1..=count]) {
-                ok((table.isend.v6)(
-                    self.comms[0],
-                    memory,
-                    len,
-                    tag,
-                    self.handles[0],
-                    request,
-                ));
-            }
-            for &request in &requests[..=count] {
-                let mut done = 0;
-                while done == 0 {
-                    ok((table.test)(request, &mut done, sizes.as_mut_ptr()));
-                }
-                assert_eq!(sizes[0], len);
-            }
+    fn transfer(&self, count: usize, len: usize) {
+        let ([sender, receiver], [source, target]) = (&self.comms, self.memory);
+        let buffers = [0, 1].map(|tag| Span {
+            data: target.data.wrapping_add((1 + tag as usize) * CAPACITY),
+            tag,
+            ..target
+        });
+        // SAFETY: the spans are registered, and left alone until their requests are done.
+        let requests = unsafe {
+            let send = |tag| sender.isend(Span { len, tag, ..source }).unwrap().unwrap();
+            let receive = receiver.irecv(&buffers[..count]).unwrap().unwrap();
+            [Some(receive), Some(send(0)), (count > 1).then(|| send(1))]
+        };
+        for mut request in requests.into_iter().flatten() {
+            while !request.test().unwrap() {}
+            assert_eq!(request.size(0) as usize, len);
         }
     }
 
     fn exercise(&self) {
-        for len in [0, 8, CAPACITY as i32] {
+        for len in [0, 8, CAPACITY] {
             self.transfer(1, len);
             self.transfer(2, len);
         }
@@ -136,16 +94,16 @@ impl Pair {
 #[test]
 fn messages_allocate_nothing_and_idle_comms_little() {
     const PAIRS: usize = 250;
-    let table = linked_table(8).unwrap();
-    let memory = vec![0u8; 3 * CAPACITY].leak().as_mut_ptr().cast();
-    // SAFETY: this is the only test here, so no other thread reads the environment.
-    let connect = unsafe {
-        if std::env::var_os("FABWIRE_PROVIDER").is_none() {
-            std::env::set_var("FABWIRE_DEVICES", "=lo");
-        }
-        ok((table.init.v6)(None));
-        || Pair::new(table, memory)
-    };
+    if std::env::var_os("FABWIRE_PROVIDER").is_none() {
+        // SAFETY: this is the only test here, so no other thread reads the environment.
+        unsafe { std::env::set_var("FABWIRE_DEVICES", "=lo") };
+    }
+    // The library file would not use this allocator.
+    let net = Plugin::linked(Some(8)).unwrap().init().unwrap();
+    let memory = vec![0u8; 3 * CAPACITY].leak().as_mut_ptr();
+    // SAFETY: the memory is never freed.
+    let connect = || unsafe { Pair::new(&net, memory) };
+    let mut idle = Vec::with_capacity(PAIRS);
 
     let pair = connect();
     (0..200).for_each(|_| pair.exercise());
@@ -153,7 +111,7 @@ fn messages_allocate_nothing_and_idle_comms_little() {
     (0..200).for_each(|_| pair.exercise());
     assert_eq!(USED.get().0 - count, 0, "allocations in 1,800 messages");
 
-    (0..PAIRS).for_each(|_| connect().exercise());
+    idle.extend((0..PAIRS).map(|_| connect()).inspect(Pair::exercise));
     let per_pair = (USED.get().1 - bytes) / PAIRS as isize;
     assert!(per_pair <= 8 << 10, "{per_pair} bytes for an idle pair");
 }

@@ -1,13 +1,14 @@
 //! A second process for a benchmark: the same executable, on loopback.
 
-use std::error::Error;
-use std::io::{self, BufRead, Write};
-use std::process::{Child, Command, Stdio};
+#[path = "../../src/bin/fabwire/harness/process.rs"]
+#[allow(dead_code, reason = "the command uses all of it")]
+mod harness;
+
 use std::time::Duration;
 
-use fabwire::{Config, Engine, Handle, Listener, Receiver, Sender};
-
-pub type Result<T> = std::result::Result<T, Box<dyn Error>>;
+pub use anyhow::Result;
+use fabwire::{Config, Engine, Receiver, Sender};
+use harness::{Line, Process};
 
 pub const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -34,47 +35,40 @@ pub fn argument() -> Option<usize> {
 /// One process's end of the connection to the other. Dropping it ends both.
 pub struct Peer {
     pub engine: Engine,
-    listener: Listener,
-    handle: Handle,
-    child: Option<Child>,
+    line: Line,
+    child: Option<Process>,
 }
 
 impl Peer {
     /// Starts the peer, in which [`argument`] gives `argument`.
     pub fn start(engine: Engine, argument: usize) -> Result<Self> {
-        let listener = engine.listen()?;
-        let mut child = Command::new(std::env::current_exe()?)
-            .env(PEER, argument.to_string())
-            .arg(listener.handle().to_string())
-            .stdout(Stdio::piped())
-            .spawn()?;
-        let output = io::BufReader::new(child.stdout.take().ok_or("no pipe to the peer")?);
-        let line = output.lines().next().ok_or("the peer did not start")??;
+        let [line, theirs] = Line::pair()?;
+        let mut command = harness::this_program()?;
+        command.env(PEER, argument.to_string());
+        let child = Some(Process::start(command, Some(theirs), libc::SIGKILL)?);
         Ok(Self {
             engine,
-            listener,
-            handle: line.parse()?,
-            child: Some(child),
+            line,
+            child,
         })
     }
 
     /// Called in the peer, to reach the process that started it.
     pub fn answer(engine: Engine) -> Result<Self> {
-        let listener = engine.listen()?;
-        let handle = std::env::args().nth(1).ok_or("no handle")?.parse()?;
-        writeln!(io::stdout(), "{}", listener.handle())?;
+        let (line, child) = (Line::inherited()?, None);
         Ok(Self {
             engine,
-            listener,
-            handle,
-            child: None,
+            line,
+            child,
         })
     }
 
     /// A channel in each direction. Both processes call it.
     pub fn pair(&self) -> Result<(Sender, Receiver)> {
-        let mut connecting = self.engine.connect(&self.handle)?;
-        let receiver = self.listener.wait(TIMEOUT)?;
+        let listener = self.engine.listen()?;
+        self.line.say(&listener.handle().to_string())?;
+        let mut connecting = self.engine.connect(&self.line.hear::<String>()?.parse()?)?;
+        let receiver = listener.wait(TIMEOUT)?;
         Ok((connecting.wait(TIMEOUT)?, receiver))
     }
 }
@@ -84,7 +78,7 @@ impl Drop for Peer {
         // This ends the other process's receive, and with it that process.
         self.engine.close();
         if let Some(child) = &mut self.child {
-            let _ = child.wait();
+            let _ = child.wait(TIMEOUT);
         }
     }
 }

@@ -13,7 +13,7 @@ pub use plugin::warnings;
 use plugin::{Comm, Net, Plugin, Request, Span};
 
 use super::processes::{Line, until};
-use super::traffic::fill;
+use super::traffic::{Content, fill};
 
 /// A communicator of the library that cargo builds beside a test, with this process's variables.
 pub fn init() -> Net {
@@ -102,10 +102,9 @@ impl Posted {
     pub fn check(mut self, seed: usize, len: usize) {
         self.finish();
         assert_eq!(self.request.size(0) as usize, len, "message {seed}");
-        let mut expected = vec![0; len];
-        fill(&mut expected, seed);
         // SAFETY: the memory is never freed, and its only request is done.
         let received = unsafe { slice::from_raw_parts(self.span.data, self.span.len) };
-        assert!(received[..len] == expected, "message {seed} is corrupt");
+        let wrong = Content::message(seed).first_difference(&received[..len]);
+        assert_eq!(wrong, None, "message {seed} is corrupt");
     }
 }

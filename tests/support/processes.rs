@@ -5,17 +5,19 @@
 
 #![allow(dead_code, reason = "each test target uses a part of this")]
 
+#[path = "../../src/bin/fabwire/harness/process.rs"]
+mod harness;
+
 use std::fmt::{Debug, Display};
-use std::io::{self, Read, Seek, Write};
+use std::io::{Read, Seek};
 use std::ops::Deref;
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{self, Child, Command, ExitStatus};
+use std::process::{self, Command, ExitStatus};
 use std::str::FromStr;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
+
+use harness::Process;
 
 /// The deadline of every wait. Only a failing test reaches it, even under emulation.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -35,9 +37,7 @@ const PASSED: i32 = 42;
 pub fn roles(main: impl FnOnce(), peer: impl FnOnce(Line)) {
     match env::var(ROLE).as_deref() {
         Ok("main") => main(),
-        Ok(_) => peer(Line::new(
-            io::stdin().as_fd().try_clone_to_owned().unwrap().into(),
-        )),
+        Ok(_) => peer(Line(harness::Line::inherited().unwrap())),
         Err(_) => return watch(),
     }
     exit()
@@ -74,7 +74,9 @@ fn watch() {
     command.stdout(log.try_clone().unwrap());
     command.stderr(log.try_clone().unwrap());
     let test = thread::current().name().unwrap().to_owned();
-    let status = Process::start(command, &test, "main").wait(5 * PATIENCE);
+    let status = start(command, &test, "main", None)
+        .wait(5 * PATIENCE)
+        .unwrap();
     let mut output = Vec::new();
     log.rewind()
         .and_then(|()| log.read_to_end(&mut output))
@@ -88,76 +90,27 @@ fn assert_passed(who: &str, status: Option<ExitStatus>) {
     assert!(status.code() == Some(PASSED), "{who} ended with {status}");
 }
 
-/// A child that is killed and reaped when dropped, and dies with the thread that started it.
-struct Process(Child);
-
-impl Process {
-    fn start(mut command: Command, test: &str, role: &str) -> Self {
-        command.args([test, "--exact", "--nocapture", "--quiet"]);
-        command.env(ROLE, role).env(TEST, test);
-        // SAFETY: prctl is safe to call between fork and exec.
-        unsafe {
-            command.pre_exec(
-                || match libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) {
-                    0 => Ok(()),
-                    _ => Err(io::Error::last_os_error()),
-                },
-            );
-        }
-        Self(command.spawn().unwrap())
-    }
-
-    fn wait(&mut self, timeout: Duration) -> Option<ExitStatus> {
-        let deadline = Instant::now() + timeout;
-        while self.0.try_wait().unwrap().is_none() && Instant::now() < deadline {
-            thread::sleep(Duration::from_millis(2));
-        }
-        self.0.try_wait().unwrap()
-    }
+fn start(mut command: Command, test: &str, role: &str, line: Option<harness::Line>) -> Process {
+    command.args([test, "--exact", "--nocapture", "--quiet"]);
+    command.env(ROLE, role).env(TEST, test);
+    Process::start(command, line, libc::SIGKILL).unwrap()
 }
 
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-        // The shm provider leaves its files behind when a process is killed.
-        let prefix = format!("{}:", self.0.id());
-        for entry in fs::read_dir("/dev/shm").into_iter().flatten().flatten() {
-            if entry.file_name().to_string_lossy().starts_with(&prefix) {
-                let _ = fs::remove_file(entry.path());
-            }
-        }
-    }
-}
-
-/// Lines of text to and from another role, over a Unix socket.
-pub struct Line(UnixStream);
+/// Values to and from another role, as text.
+pub struct Line(harness::Line);
 
 impl Line {
-    fn new(socket: UnixStream) -> Self {
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
-        Self(socket)
-    }
-
     /// Sends one value.
     #[track_caller]
     pub fn say(&self, value: impl Display) {
-        let line = format!("{value}\n");
-        (&self.0)
-            .write_all(line.as_bytes())
-            .expect("the other role listens");
+        self.0.say(&value.to_string()).unwrap();
     }
 
     /// Waits for one value.
     #[track_caller]
     pub fn hear<T: FromStr<Err: Debug>>(&self) -> T {
-        let (mut line, mut byte) = (Vec::new(), [0]);
-        while byte != *b"\n" {
-            (&self.0)
-                .read_exact(&mut byte)
-                .expect("the other role speaks");
-            line.push(byte[0]);
-        }
-        String::from_utf8(line).unwrap().trim_end().parse().unwrap()
+        until("the other role speaks", || self.0.is_ready(PATIENCE));
+        self.0.hear::<String>().unwrap().parse().unwrap()
     }
 
     /// Returns once both sides have reached the step of this name.
@@ -185,26 +138,24 @@ impl Peer {
 
     /// Starts one with the command that `launch` makes to run the given binary.
     pub fn spawn_with(launch: impl FnOnce(&Path) -> Command) -> Self {
-        let (ours, theirs) = UnixStream::pair().unwrap();
-        let mut command = launch(&env::current_exe().unwrap());
-        command.stdin(OwnedFd::from(theirs));
+        let [ours, theirs] = harness::Line::pair().unwrap();
+        let command = launch(&env::current_exe().unwrap());
         Self {
-            line: Line::new(ours),
-            process: Process::start(command, &env::var(TEST).unwrap(), "peer"),
+            line: Line(ours),
+            process: start(command, &env::var(TEST).unwrap(), "peer", Some(theirs)),
             was_killed: false,
         }
     }
 
     /// Its process id.
     pub fn pid(&self) -> u32 {
-        self.process.0.id()
+        self.process.id()
     }
 
     /// Kills it with no warning.
     pub fn kill(&mut self) {
         self.was_killed = true;
-        self.process.0.kill().unwrap();
-        self.process.wait(PATIENCE).expect("SIGKILL ends a process");
+        self.process.end(Duration::ZERO).unwrap();
     }
 
     /// Freezes it, and returns when it is frozen.
@@ -229,12 +180,12 @@ impl Peer {
 
     /// Whether its process has ended.
     pub fn has_ended(&mut self) -> bool {
-        self.process.wait(Duration::ZERO).is_some()
+        self.process.wait(Duration::ZERO).unwrap().is_some()
     }
 
     /// Waits for it to end, and checks that it passed.
     pub fn finish(&mut self) {
-        assert_passed("the peer", self.process.wait(PATIENCE));
+        assert_passed("the peer", self.process.wait(PATIENCE).unwrap());
     }
 }
 

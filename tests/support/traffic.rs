@@ -5,7 +5,10 @@
 
 #![allow(dead_code, reason = "each test target uses a part of this")]
 
-use std::sync::{LazyLock, Mutex};
+#[path = "../../src/bin/fabwire/harness/payload.rs"]
+mod payload;
+
+use std::sync::Mutex;
 use std::{env, ptr, slice};
 
 use fabwire::{
@@ -14,6 +17,7 @@ use fabwire::{
 };
 
 use super::processes::{Line, PATIENCE};
+pub use payload::Content;
 
 /// What a receive buffer holds before its message.
 pub const UNTOUCHED: u8 = 0xee;
@@ -111,18 +115,9 @@ pub fn channel(from: &Engine, to: &Engine) -> (Sender, Receiver) {
     )
 }
 
-/// Writes the payload that `seed` names. Its period is prime, so that bytes which land a power of
-/// two away from their place are noticed.
+/// Writes the payload that `seed` names.
 pub fn fill(bytes: &mut [u8], seed: usize) {
-    const PERIOD: usize = 65521;
-    static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
-        let mut noise = vec![0; PERIOD];
-        fastrand::Rng::with_seed(1).fill(&mut noise);
-        noise.repeat(2)
-    });
-    for chunk in bytes.chunks_mut(PERIOD) {
-        chunk.copy_from_slice(&NOISE[seed * 7919 % PERIOD..][..chunk.len()]);
-    }
+    Content::message(seed).fill(bytes);
 }
 
 /// Whether the bytes are still as [`blank`] left them.
@@ -168,12 +163,8 @@ pub fn receive(
 #[track_caller]
 pub fn check(message: &Message<Buffer>, seed: usize, len: usize) {
     assert_eq!(message.len, len, "the length of message {seed}");
-    let mut expected = vec![0; len];
-    fill(&mut expected, seed);
-    assert!(
-        message.buffer[..len] == expected,
-        "message {seed} of {len} bytes is corrupt"
-    );
+    let wrong = Content::message(seed).first_difference(&message.buffer[..len]);
+    assert_eq!(wrong, None, "message {seed} of {len} bytes is corrupt");
     assert!(
         is_untouched(&message.buffer[len..]),
         "message {seed} overran"

@@ -82,9 +82,14 @@ impl Plugin {
     /// Loads fabwire's own plugin. `cargo install` leaves no library, so without one this takes
     /// the same code from the executable.
     pub fn own(version: Option<u32>) -> Result<Self> {
-        if let Ok(path) = search::own_library() {
-            return Self::load(&path, version);
+        match search::own_library() {
+            Ok(path) => Self::load(&path, version),
+            Err(_) => Self::linked(version),
         }
+    }
+
+    /// fabwire's plugin as it is linked into this executable.
+    pub fn linked(version: Option<u32>) -> Result<Self> {
         let (table, version) = choose(version, |each| linked_table(each).map(ptr::from_ref))
             .context("cannot use fabwire's plugin")?;
         Ok(Self {
