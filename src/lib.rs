@@ -71,22 +71,6 @@ pub use stats::{ChannelStats, EngineStats};
 #[doc = include_str!("../README.md")]
 struct Readme;
 
-/// What the `fabwire` command shares with the library. This is not API: it may change in any
-/// release.
 #[cfg(feature = "cli")]
 #[doc(hidden)]
-pub mod internal {
-    pub use crate::config::{
-        MAX_EAGER_SIZE, Source, Values, config_values, misread_variables, parse_duration,
-        parse_eager_max_size, parse_size, parse_timeout, settings, variable,
-    };
-    pub use crate::fabric::{Bare, PassedOver, chooses_rdma, passed_over};
-    pub use crate::fabric::{NcclVariable, NicGroup, nic_groups, universe_size};
-    pub use crate::fabric::{Platform, Variable, fork_safety, wanted_variables};
-    pub use crate::nccl::abi;
-    pub use crate::nccl::gpu_direct::GpuDirect;
-    pub use crate::nccl::launch_script::nccl_variables;
-    pub use crate::nccl::stats_file::{SizeRange, StatsFile};
-    pub use crate::nccl::tables::linked_table;
-    pub use crate::stats::SizeClass;
-}
+pub mod internal;

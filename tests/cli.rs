@@ -183,7 +183,7 @@ fn a_named_provider_stays_and_a_plugin_on_another_is_called_not_comparable() {
     let text = stdout(&mut beside_a_plugin_on_shm("--provider tcp;ofi_rxm"));
     let note = "NOT COMPARABLE: plugin 1 runs on shm, and fabwire on tcp;ofi_rxm.";
     assert!(text.contains(note), "{text}");
-    assert_eq!(text.matches(" (tcp;ofi_rxm)").count(), 2, "{text}");
+    assert_eq!(text.matches(" (tcp;ofi_rxm)\n").count(), 2, "{text}");
 }
 
 #[test]

@@ -49,7 +49,7 @@ pub use device::Device;
 #[cfg(feature = "nccl")]
 pub(crate) use discovery::device_variables;
 #[cfg(feature = "cli")]
-pub use discovery::{PassedOver, chooses_rdma, passed_over};
+pub use discovery::{chooses_rdma, passed_over};
 pub(crate) use endpoint::Endpoint;
 pub use info::libfabric_version;
 pub use interface::{Access, MemoryKind};

@@ -3,7 +3,6 @@
 mod bench;
 mod bootstrap;
 mod check;
-mod environment;
 mod harness;
 mod info;
 mod links;
@@ -96,7 +95,13 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             | Command::Links(_)
             | Command::Check(_)
     ) {
-        environment::prepare_libfabric();
+        let note = |change: &str| {
+            let message =
+                format!("{change}. Other programs need that too, and `fabwire run` does it");
+            complain("note", message);
+        };
+        // SAFETY: no other thread has been started.
+        unsafe { fabwire::internal::prepare_libfabric(note) };
     }
     match command {
         Command::Run(arguments) => run::run(&arguments),
@@ -119,7 +124,8 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
 }
 
 fn main() -> ExitCode {
-    if log::set_logger(&Warnings).is_ok() {
+    // A copy would only repeat the warnings of the rank that started it.
+    if !harness::team::is_copy() && log::set_logger(&Warnings).is_ok() {
         log::set_max_level(log::LevelFilter::Warn);
     }
     run(Command::parse()).unwrap_or_else(|error| {

@@ -23,7 +23,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         true => serde_json::to_string_pretty(&report)? + "\n",
         false => text::render(&report),
     })?;
-    match report.error {
+    match report.host.error {
         Some(error) => bail!(error),
         None => Ok(ExitCode::SUCCESS),
     }

@@ -27,10 +27,10 @@ fn heading(report: &Report) -> String {
         libfabric.path.as_deref().unwrap_or("unknown"),
         (report.plugin.as_deref()).unwrap_or("none was installed with this command"),
     );
-    if let Some(platform) = report.platform {
+    if let Some(platform) = report.host.platform {
         text += &format!("Platform:    {platform}\n");
     }
-    if let Some(gpu_direct) = &report.gpu_direct {
+    if let Some(gpu_direct) = &report.host.gpu_direct {
         text += &format!("GPUDirect:   {}\n", gpu_direct.text);
     }
     text
@@ -40,7 +40,7 @@ fn devices(report: &Report) -> String {
     let header = [
         "device", "provider", "speed", "memory", "port", "guid", "PCI path",
     ];
-    let rows = report.devices.iter().map(|device| {
+    let rows = report.host.devices.iter().map(|device| {
         [
             device.name.clone(),
             device.provider.clone(),
@@ -56,10 +56,15 @@ fn devices(report: &Report) -> String {
 
 /// Left out where it would only repeat the usable devices.
 fn nccl_devices(report: &Report) -> String {
-    if report.nccl_devices.iter().all(|it| it.rails.len() == 1) {
+    if report
+        .host
+        .nccl_devices
+        .iter()
+        .all(|it| it.rails.len() == 1)
+    {
         return String::new();
     }
-    let rows = (report.nccl_devices.iter().enumerate())
+    let rows = (report.host.nccl_devices.iter().enumerate())
         .map(|(n, it)| [n.to_string(), speed(it.speed_mbps), it.rails.join(", ")]);
     section("As NCCL sees them", ["device", "speed", "rails"], rows)
 }
@@ -72,7 +77,8 @@ fn speed(mbps: Option<u64>) -> String {
 
 /// One row for the devices of a provider that share a reason.
 fn not_used(report: &Report) -> String {
-    let runs = (report.not_used).chunk_by(|a, b| a.provider == b.provider && a.reason == b.reason);
+    let runs =
+        (report.host.not_used).chunk_by(|a, b| a.provider == b.provider && a.reason == b.reason);
     let rows = runs.map(|run| {
         let names: Vec<_> = run.iter().map(|it| it.name.as_str()).collect();
         let provider = run[0].provider.as_deref().unwrap_or("-");
@@ -101,15 +107,15 @@ fn limits(report: &Report) -> String {
 
 fn settings(report: &Report) -> String {
     let rows =
-        (report.settings.iter()).map(|it| [it.name, &it.value, &it.source].map(String::from));
+        (report.host.settings.iter()).map(|it| [it.name, &it.value, &it.source].map(String::from));
     section("Settings", ["name", "value", "source"], rows)
 }
 
 fn nccl_variables(report: &Report) -> String {
-    if report.provider.is_none() {
+    if report.host.provider.is_none() {
         return String::new();
     }
-    let rows = report.nccl_variables.iter().map(|it| {
+    let rows = report.host.nccl_variables.iter().map(|it| {
         let effect = (it.reason.as_ref()).map_or("obeyed".into(), |why| format!("ignored: {why}"));
         [it.name.clone(), it.value.clone(), effect]
     });

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use fabwire::internal::SizeClass;
 use serde::Serialize;
 
 use super::files;
@@ -42,9 +41,20 @@ pub struct Class {
     pub replayed: [usize; 2],
 }
 
+/// What all files say of one range of sizes.
+#[derive(Clone, Copy, Default)]
+struct Sums {
+    sends: u64,
+    bytes: u64,
+    /// A late receive shows as a wait at the sender or, for an eager message, as an early arrival
+    /// at the receiver. Files of only some processes may hold more of those than sends.
+    late: u64,
+    late_nanos: u64,
+}
+
 impl JobProfile {
     pub fn read(paths: &[PathBuf]) -> Result<Self> {
-        let mut sums = BTreeMap::<u64, SizeClass>::new();
+        let mut sums = BTreeMap::<u64, Sums>::new();
         let (mut providers, mut eager_sends) = (BTreeSet::new(), 0_u64);
         let mut files = 0;
         files::read_each(paths, |file| {
@@ -52,7 +62,12 @@ impl JobProfile {
             providers.insert(file.provider);
             eager_sends = eager_sends.saturating_add(file.counters.sent.eager_messages);
             for range in file.size_classes {
-                *sums.entry(range.max_size).or_default() += range.counts;
+                let (sums, it) = (sums.entry(range.max_size).or_default(), range.counts);
+                let add = |sum: &mut u64, a: u64, b| *sum = sum.saturating_add(a.saturating_add(b));
+                add(&mut sums.sends, it.sends, 0);
+                add(&mut sums.bytes, it.bytes, 0);
+                add(&mut sums.late, it.waits, it.early_arrivals);
+                add(&mut sums.late_nanos, it.wait_nanos, it.early_nanos);
             }
         })?;
         let classes = classes(&sums);
@@ -85,7 +100,7 @@ impl JobProfile {
     }
 }
 
-fn classes(sums: &BTreeMap<u64, SizeClass>) -> Vec<Class> {
+fn classes(sums: &BTreeMap<u64, Sums>) -> Vec<Class> {
     let sent = || sums.iter().filter(|(_, counts)| counts.sends > 0);
     let total: f64 = sent().map(|(_, counts)| counts.sends as f64).sum();
     // Rounding the running sum keeps the total exact, and gives each part its share to within one.
@@ -95,18 +110,14 @@ fn classes(sums: &BTreeMap<u64, SizeClass>) -> Vec<Class> {
         let due = (seen / total * CYCLE as f64).round() as usize;
         due - std::mem::replace(&mut dealt, due)
     };
-    let class = |(&max_size, counts): (&u64, &SizeClass)| {
-        // A late receive shows as a wait at the sender or, for an eager message, as an early
-        // arrival at the receiver. Files of only some processes may hold more of those than sends.
-        let events = counts.waits.saturating_add(counts.early_arrivals);
-        let nanos = counts.wait_nanos.saturating_add(counts.early_nanos);
-        let late = events.min(counts.sends);
+    let class = |(&max_size, counts): (&u64, &Sums)| {
+        let late = counts.late.min(counts.sends);
         Class {
             max_size,
             sends: counts.sends,
             mean_size: counts.bytes.div_ceil(counts.sends),
             late,
-            mean_lateness_us: nanos.checked_div(events).unwrap_or(0) as f64 / 1e3,
+            mean_lateness_us: counts.late_nanos.checked_div(counts.late).unwrap_or(0) as f64 / 1e3,
             replayed: [counts.sends - late, late].map(&mut deal),
         }
     };
@@ -117,15 +128,16 @@ fn classes(sums: &BTreeMap<u64, SizeClass>) -> Vec<Class> {
 mod tests {
     use super::*;
 
-    fn counts(sends: u64, len: u64, waits: u64, early_arrivals: u64, nanos: u64) -> SizeClass {
-        let mut class = SizeClass::default();
-        (class.sends, class.bytes) = (sends, sends * len);
-        (class.waits, class.wait_nanos) = (waits, waits * nanos);
-        (class.early_arrivals, class.early_nanos) = (early_arrivals, early_arrivals * nanos);
-        class
+    fn counts(sends: u64, len: u64, late: u64, nanos: u64) -> Sums {
+        Sums {
+            sends,
+            bytes: sends * len,
+            late,
+            late_nanos: late * nanos,
+        }
     }
 
-    fn mix(sums: &[(u64, SizeClass)]) -> Vec<(usize, u128, usize)> {
+    fn mix(sums: &[(u64, Sums)]) -> Vec<(usize, u128, usize)> {
         let job = JobProfile {
             files: 1,
             providers: BTreeSet::new(),
@@ -138,16 +150,16 @@ mod tests {
 
     #[test]
     fn the_replay_keeps_the_proportions_of_sizes_and_of_late_receives() {
-        let small = counts(3000, 100, 500, 500, 40_000);
-        let large = counts(1000, 60_000, 0, 0, 0);
+        let small = counts(3000, 100, 1000, 40_000);
+        let large = counts(1000, 60_000, 0, 0);
         let expected = [(100, 0, 128), (100, 40, 64), (60_000, 0, 64)];
         assert_eq!(mix(&[(128, small), (65536, large)]), expected);
     }
 
     #[test]
     fn extremes_are_cut_down() {
-        let huge = counts(10, 1 << 30, 10, 90, 5_000_000_000);
-        let only_received = counts(0, 8, 0, 7, 1000);
+        let huge = counts(10, 1 << 30, 100, 5_000_000_000);
+        let only_received = counts(0, 8, 7, 1000);
         let expected = [(MAX_LEN, MAX_LATENESS.as_micros(), CYCLE)];
         assert_eq!(mix(&[(8, only_received), (1 << 30, huge)]), expected);
     }

@@ -6,9 +6,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, bail};
-use fabwire::Config;
 use fabwire::bootstrap::{Job, Server, Worker};
-use fabwire::internal::settings;
 
 use super::invitation;
 use crate::harness::process::{Process, this_program};
@@ -16,6 +14,9 @@ use crate::harness::process::{Process, this_program};
 /// How long the copies get to end by themselves, and so to remove their shared memory.
 const GRACE: Duration = Duration::from_secs(3);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
+
+/// The variable that tells a copy from a rank that someone else started.
+const MARK: &str = "_FABWIRE_COPY";
 
 /// Ranks 1 and up. Dropping it reaps them.
 pub struct Copies(Vec<Process>);
@@ -28,11 +29,8 @@ impl Copies {
             let mut command = this_program()?;
             command
                 .args(invitation::arguments(env::args_os(), &address, rank, ranks))
-                .env("FABWIRE_BOOTSTRAP_TOKEN", token)
+                .envs([("FABWIRE_BOOTSTRAP_TOKEN", token), (MARK, "1")])
                 .stdout(Stdio::null());
-            for name in unknown_settings() {
-                command.env_remove(name);
-            }
             let child = Process::start(command, None, libc::SIGKILL);
             let child = child.with_context(|| format!("cannot start rank {rank}"))?;
             copies.0.push(child);
@@ -68,10 +66,6 @@ impl Drop for Copies {
     }
 }
 
-/// This process has warned of these variables, and the copies need not say it again.
-fn unknown_settings() -> impl Iterator<Item = String> {
-    let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-    names.filter(|name| {
-        name.starts_with("FABWIRE_") && !settings(&Config::new()).any(|(known, ..)| known == name)
-    })
+pub fn is_copy() -> bool {
+    env::var_os(MARK).is_some()
 }

@@ -14,6 +14,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use copies::Copies;
+pub use copies::is_copy;
 pub use invitation::own_address;
 
 /// The job's name when neither the user nor a launcher gives one.

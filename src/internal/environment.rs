@@ -3,19 +3,30 @@
 
 use std::env;
 
-use fabwire::internal::{Variable, fork_safety, misread_variables, universe_size, variable};
-
-use crate::complain;
+use crate::config::{misread_variables, variable};
+use crate::fabric::{Variable, fork_safety, universe_size};
 
 /// Makes libfabric read its variables as they were meant, lets verbs start on a device with short
 /// queues, and lets EFA survive the forks that start our workers.
-pub fn prepare_libfabric() {
+///
+/// `note` gets each change that the user should know of.
+///
+/// # Safety
+/// No other thread has been started.
+pub unsafe fn prepare_libfabric(note: impl Fn(&str)) {
+    // SAFETY: the caller's promise.
+    let set = |name: &str, value: Option<&str>| unsafe {
+        match value {
+            Some(value) => env::set_var(name, value),
+            None => env::remove_var(name),
+        }
+    };
     for misread in misread_variables() {
         let action = match &misread.meant {
             Some(value) => format!("using {value:?}"),
             None => "unsetting it".into(),
         };
-        note_change(&format!("{misread}; {action}"));
+        note(&format!("{misread}; {action}"));
         set(&misread.name, misread.meant.as_deref());
     }
     let is_unset = |it: &Variable| variable(it.name).is_none();
@@ -24,22 +35,7 @@ pub fn prepare_libfabric() {
     }
     if let Some(it) = universe_size().filter(is_unset) {
         let (name, value, without) = (it.name, it.value, it.without);
-        note_change(&format!("using {name}={value}, since otherwise {without}"));
+        note(&format!("using {name}={value}, since otherwise {without}"));
         set(name, Some(value));
-    }
-}
-
-fn note_change(change: &str) {
-    let message = format!("{change}. Other programs need that too, and `fabwire run` does it");
-    complain("note", message);
-}
-
-fn set(name: &str, value: Option<&str>) {
-    // SAFETY: no other thread has been started.
-    unsafe {
-        match value {
-            Some(value) => env::set_var(name, value),
-            None => env::remove_var(name),
-        }
     }
 }
