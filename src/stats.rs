@@ -101,6 +101,9 @@ counters! {
         sends,
         /// Their payload bytes.
         bytes,
+        /// Sends from or to GPU memory, empty ones apart.
+        #[cfg_attr(feature = "nccl", serde(default))]
+        gpu_sends,
         /// Sends that had to wait for the receiver's advertisement.
         waits,
         /// The total time of those waits.
@@ -148,6 +151,11 @@ impl Profile {
         let class = self.class_of(len);
         class.sends += 1;
         class.bytes += len as u64;
+    }
+
+    #[cold]
+    pub fn count_gpu_send(&mut self, len: usize) {
+        self.class_of(len).gpu_sends += u64::from(len > 0);
     }
 
     pub fn count_wait(&mut self, len: usize, time: Duration) {

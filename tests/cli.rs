@@ -227,6 +227,46 @@ fn a_profile_decides_which_limits_are_worth_trying() {
     assert!(small["reason"].as_str().unwrap().contains("upper bound"));
 }
 
+/// What `tune` makes of a job that sent 1,000 messages of 1 KiB, all from GPU memory.
+fn advice_for_gpus(late: u64, eager: u64, options: &str) -> Value {
+    let mut file = ranks::json(include_str!("fixtures/stats-v1.json"));
+    file["counters"]["sent"]["eager_messages"] = eager.into();
+    file["size_classes"] = serde_json::json!([{
+        "max_size": 1024, "sends": 1000, "bytes": 1_024_000, "gpu_sends": 1000,
+        "waits": late, "wait_nanos": late * 50_000, "early_arrivals": 0, "early_nanos": 0,
+    }]);
+    let profile = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&profile, file.to_string()).unwrap();
+    let path = profile.path().display();
+    json(&format!(
+        "tune --rounds 6 --iterations 256 {options} --profile {path}"
+    ))
+}
+
+#[test]
+fn sends_from_gpu_memory_are_replayed_eagerly_only_where_the_receive_was_late() {
+    let advice = advice_for_gpus(250, 0, "");
+    let traffic = &advice["replay"]["candidates"][1]["traffic"];
+    assert_eq!(traffic["eager_messages"], 6 * 64, "{advice:#}");
+    assert_eq!(traffic["rendezvous_messages"], 6 * 192, "{advice:#}");
+    assert_eq!(advice_for_gpus(0, 0, "")["eager_max_size"], 0);
+}
+
+#[test]
+fn a_replay_that_cannot_show_the_defaults_gain_does_not_turn_eager_off() {
+    for (advice, gap) in [
+        (advice_for_gpus(0, 400, ""), "eager on can hide"),
+        (
+            advice_for_gpus(250, 0, "--eager-max-size 256"),
+            "the default sends more",
+        ),
+    ] {
+        assert_eq!(advice["conclusive"], false, "{advice:#}");
+        assert_eq!(advice["export"], "export FABWIRE_EAGER_MAX_SIZE=8192");
+        assert!(advice["reason"].as_str().unwrap().contains(gap));
+    }
+}
+
 #[test]
 fn a_folder_of_profiles_counts_each_file_once_and_names_what_it_skips() {
     let folder = tempfile::tempdir().unwrap();

@@ -173,6 +173,16 @@ impl SendChannel {
         Ok(())
     }
 
+    /// For the profile. The buffer may not be known yet, so the last one advertised stands for it.
+    #[inline(always)]
+    fn count_if_on_gpu(&self, source: Span, common: &mut Common) {
+        if let Some(profile) = &mut common.profile
+            && (source.on_device || self.targets_device)
+        {
+            profile.count_gpu_send(source.len);
+        }
+    }
+
     pub fn stats(&self) -> ChannelStats {
         self.stats
     }
@@ -282,6 +292,7 @@ impl SendChannel {
         if !is_eager && self.matcher.waiting().len() + self.transfers.len() >= MAX_OPEN {
             return Err(reason::busy());
         }
+        self.count_if_on_gpu(source, common);
         let offer = offer.map(|(position, offer)| (position, *offer));
         let (request, record) = self.requests.open(1);
         record.set_size(0, source.len);

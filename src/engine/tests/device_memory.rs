@@ -73,6 +73,23 @@ fn a_message_whose_buffer_is_advertised_is_one_write_if_either_end_is_on_the_dev
 }
 
 #[test]
+fn the_profile_counts_sends_from_and_to_the_device() {
+    for limit in [0, LIMIT] {
+        let (mut cluster, _) = Cluster::pair(Profile::efa(), Options::limit(limit));
+        let channel = cluster.connect(1, 0);
+        let kinds = [host, device];
+        for (source, target) in kinds.into_iter().flat_map(|a| kinds.map(|b| (a, b))) {
+            let receive = cluster.recv(channel, target(8));
+            cluster.settle();
+            cluster.send(channel, 0, source(8));
+            cluster.expect(receive, 0, 8);
+        }
+        let class = cluster.core(1).common.profile.as_deref().unwrap().classes[4];
+        assert_eq!((class.sends, class.gpu_sends), (4, 3));
+    }
+}
+
+#[test]
 fn a_failed_placement_fails_the_receive_and_its_channel() {
     let (mut cluster, channel) = Cluster::pair(Profile::efa(), Options::limit(LIMIT));
     cluster.send(channel, 0, host(8));

@@ -109,12 +109,28 @@ pub struct Step {
     /// How long the receiving end computes, after its own send, before it posts the receive.
     /// Zero posts it ahead of that send. Streams ignore it.
     pub lateness: Duration,
+    /// Whether a ping-pong sends it by rendezvous whatever the limit.
+    pub is_never_eager: bool,
 }
 
 impl Step {
     pub const fn on_time(len: usize) -> Self {
-        let lateness = Duration::ZERO;
-        Self { len, lateness }
+        Self::late(len, Duration::ZERO)
+    }
+
+    pub const fn late(len: usize, lateness: Duration) -> Self {
+        Self {
+            len,
+            lateness,
+            is_never_eager: false,
+        }
+    }
+
+    pub const fn never_eager(len: usize) -> Self {
+        Self {
+            is_never_eager: true,
+            ..Self::on_time(len)
+        }
     }
 }
 
@@ -139,7 +155,7 @@ impl Workload {
     }
 
     pub fn late(len: usize, lateness: Duration) -> Self {
-        Self::uniform(Shape::PingPong, Metric::SendTime, Step { len, lateness })
+        Self::uniform(Shape::PingPong, Metric::SendTime, Step::late(len, lateness))
     }
 
     pub fn collective(collective: Collective, len: usize) -> Self {
@@ -215,7 +231,7 @@ impl Workload {
     pub fn within(&self, limit: usize, iterations: u64) -> u64 {
         let steps = self.steps();
         let count = |steps: &[Step]| {
-            let fits = |step: &&Step| limit > 0 && step.len <= limit;
+            let fits = |step: &&Step| limit > 0 && step.len <= limit && !step.is_never_eager;
             steps.iter().filter(fits).count() as u64
         };
         let rest = (iterations % self.cycle()) as usize;

@@ -19,7 +19,7 @@ const WORTHWHILE: f64 = 1.03;
 const MATTERS: f64 = 1.10;
 
 /// The engine writes straight into an advertised buffer when either end is on a GPU.
-const ON_GPUS: &str =
+pub const HOST_MEMORY_ONLY: &str =
     "This used host memory. From or to GPU memory, only a send whose receive is late goes eagerly.";
 
 /// How often the rounds are doubled while a doubt remains.
@@ -62,6 +62,11 @@ impl Conclusion {
             reason,
             doubt,
         }
+    }
+
+    /// The evidence has a gap that more rounds would not close.
+    pub fn lacking(reason: &str) -> Self {
+        Self::of(None, reason.to_owned(), None)
     }
 
     pub fn none(doubt: Option<String>) -> Self {
@@ -126,7 +131,6 @@ impl Advice {
         lines.extend(found.doubt);
         lines.extend(noisy.then(|| "Try a quieter machine, or more --rounds.".to_owned()));
         lines.extend(notes);
-        lines.push(ON_GPUS.to_owned());
         Self {
             setup,
             evidence,

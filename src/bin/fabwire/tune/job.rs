@@ -34,11 +34,16 @@ pub struct Class {
     pub max_size: u64,
     pub sends: u64,
     pub mean_size: u64,
+    /// Those from or to GPU memory.
+    pub gpu_sends: u64,
     /// Those whose receive was posted after they were sent.
     pub late: u64,
     pub mean_lateness_us: f64,
     /// How many of the [`CYCLE`] messages stand for those on time, and for the late ones.
     pub replayed: [usize; 2],
+    /// How many of those on time stand for sends from or to GPU memory. Such a send is one write
+    /// into its advertised buffer under every limit.
+    pub replayed_never_eager: usize,
 }
 
 /// What all files say of one range of sizes.
@@ -46,6 +51,7 @@ pub struct Class {
 struct Sums {
     sends: u64,
     bytes: u64,
+    gpu_sends: u64,
     /// A late receive shows as a wait at the sender or, for an eager message, as an early arrival
     /// at the receiver. Files of only some processes may hold more of those than sends.
     late: u64,
@@ -66,6 +72,7 @@ impl JobProfile {
                 let add = |sum: &mut u64, a: u64, b| *sum = sum.saturating_add(a.saturating_add(b));
                 add(&mut sums.sends, it.sends, 0);
                 add(&mut sums.bytes, it.bytes, 0);
+                add(&mut sums.gpu_sends, it.gpu_sends, 0);
                 add(&mut sums.late, it.waits, it.early_arrivals);
                 add(&mut sums.late_nanos, it.wait_nanos, it.early_nanos);
             }
@@ -87,13 +94,21 @@ impl JobProfile {
         })
     }
 
+    pub fn used_gpu_memory(&self) -> bool {
+        self.classes.iter().any(|class| class.gpu_sends > 0)
+    }
+
     /// A ping-pong with the job's sizes and lateness, in its proportions.
     pub fn workload(&self) -> Workload {
         let steps = self.classes.iter().flat_map(|class| {
             let len = class.mean_size.min(MAX_LEN as u64) as usize;
             let lateness = Duration::from_secs_f64(class.mean_lateness_us / 1e6).min(MAX_LATENESS);
-            let steps = [Step::on_time(len), Step { len, lateness }];
-            steps.into_iter().zip(class.replayed)
+            let ([on_time, late], never_eager) = (class.replayed, class.replayed_never_eager);
+            [
+                (Step::never_eager(len), never_eager),
+                (Step::on_time(len), on_time - never_eager),
+                (Step::late(len, lateness), late),
+            ]
         });
         let mix = steps.filter(|&(_, count)| count > 0).collect();
         Workload::new(Shape::PingPong, Metric::Rate, mix)
@@ -112,13 +127,19 @@ fn classes(sums: &BTreeMap<u64, Sums>) -> Vec<Class> {
     };
     let class = |(&max_size, counts): (&u64, &Sums)| {
         let late = counts.late.min(counts.sends);
+        let replayed = [counts.sends - late, late].map(&mut deal);
+        // The files do not say which sends were late, so both kinds of memory get the same share.
+        let gpu_sends = counts.gpu_sends.min(counts.sends);
+        let gpu_share = gpu_sends as f64 / counts.sends as f64;
         Class {
             max_size,
             sends: counts.sends,
             mean_size: counts.bytes.div_ceil(counts.sends),
+            gpu_sends,
             late,
             mean_lateness_us: counts.late_nanos.checked_div(counts.late).unwrap_or(0) as f64 / 1e3,
-            replayed: [counts.sends - late, late].map(&mut deal),
+            replayed,
+            replayed_never_eager: (replayed[0] as f64 * gpu_share).round() as usize,
         }
     };
     sent().map(class).collect()
@@ -132,20 +153,38 @@ mod tests {
         Sums {
             sends,
             bytes: sends * len,
+            gpu_sends: 0,
             late,
             late_nanos: late * nanos,
         }
     }
 
-    fn mix(sums: &[(u64, Sums)]) -> Vec<(usize, u128, usize)> {
+    fn workload(sums: &[(u64, Sums)]) -> Workload {
         let job = JobProfile {
             files: 1,
             providers: BTreeSet::new(),
             eager_sends: 0,
             classes: classes(&sums.iter().copied().collect()),
         };
-        let flat = |(step, count): (Step, usize)| (step.len, step.lateness.as_micros(), count);
-        job.workload().mix.into_iter().map(flat).collect()
+        job.workload()
+    }
+
+    fn mix(sums: &[(u64, Sums)]) -> Vec<(usize, u128, usize)> {
+        let describe = |&(step, count): &(Step, _)| (step.len, step.lateness.as_micros(), count);
+        workload(sums).mix.iter().map(describe).collect()
+    }
+
+    #[test]
+    fn a_send_of_gpu_memory_can_be_eager_only_if_its_receive_is_late() {
+        let eager = |gpu_sends, late| {
+            let sums = Sums {
+                gpu_sends,
+                ..counts(1024, 100, late, 40_000)
+            };
+            workload(&[(128, sums)]).within(8192, CYCLE as u64)
+        };
+        assert_eq!([eager(0, 0), eager(256, 0), eager(1024, 0)], [256, 192, 0]);
+        assert_eq!([eager(512, 256), eager(1024, 256)], [160, 64]);
     }
 
     #[test]

@@ -12,12 +12,18 @@ use crate::harness::report::table::{Column, table};
 use crate::harness::report::units;
 use crate::harness::session::Session;
 use crate::harness::statistics::Ratio;
-use crate::harness::workload::{Metric, Workload};
+use crate::harness::workload::{Metric, Step, Workload};
 
 pub const LIMITS: [usize; 5] = [256, 1024, 8192, 32768, 131072];
 
 const UNAFFECTED: &str =
-    "Every message is longer than the limits tried, so eager would only cost memory.";
+    "No message can go eagerly under the limits tried, so eager would only cost memory.";
+const DEFAULT_UNTRIED: &str =
+    "No limit that was tried gains, but the default sends more of this traffic eagerly.";
+const LATENESS_HIDDEN: &str =
+    "Sends of GPU memory gain only where receives are late, which a job with eager on can hide.";
+const ON_GPUS: &str = "Sends of GPU memory counted as eager only where the receive was late, as in a job.\n\
+                       The replay used host memory, and so lacks their copies to and from the GPU.";
 const UPPER_BOUND: &str =
     "A replay's speed-up is an upper bound for the job's, which also spends time computing.";
 
@@ -61,7 +67,8 @@ pub fn advise(
             true => conclude(&limits, &rates, like_default.unwrap_or(0)),
             false => Conclusion::of(Some(0), UNAFFECTED.to_owned(), None),
         };
-        (measurements, conclusion)
+        let gap = conclusion.limit.and_then(|limit| gap(limit, &job, &limits));
+        (measurements, gap.map_or(conclusion, Conclusion::lacking))
     })?;
 
     let off = measurements[0].rounds.clone();
@@ -71,7 +78,11 @@ pub fn advise(
         measurement,
     };
     let candidates = limits.iter().zip(measurements).map(candidate).collect();
-    let mut notes = vec![UPPER_BOUND.to_owned()];
+    let memory = match job.used_gpu_memory() {
+        true => ON_GPUS,
+        false => advice::HOST_MEMORY_ONLY,
+    };
+    let mut notes = vec![UPPER_BOUND.to_owned(), memory.to_owned()];
     let provider = &race.setup.subject.provider;
     if let Some(other) = job.providers.iter().find(|&other| other != provider) {
         notes.push(format!(
@@ -80,6 +91,18 @@ pub fn advise(
     }
     let evidence = Evidence::Replay(Replay { job, candidates });
     Ok(Advice::new(race.setup, evidence, conclusion, notes))
+}
+
+/// Why a replay of `job` under the limits that were `tried` cannot justify `limit`, if so.
+fn gap(limit: usize, job: &JobProfile, tried: &[usize]) -> Option<&'static str> {
+    let (workload, default) = (job.workload(), default_limit());
+    let admitted = |limit: usize| workload.within(limit, workload.cycle());
+    if limit == 0 && tried.iter().all(|&it| admitted(it) < admitted(default)) {
+        return Some(DEFAULT_UNTRIED);
+    }
+    let is_at_stake = |step: Step| step.is_never_eager && (limit + 1..=default).contains(&step.len);
+    let is_hidden = job.eager_sends > 0 && workload.mix.iter().any(|&(it, _)| is_at_stake(it));
+    is_hidden.then_some(LATENESS_HIDDEN)
 }
 
 fn speed(rates: &[f64], reference: &[f64]) -> Ratio {
@@ -139,6 +162,12 @@ fn conclude(limits: &[usize], rates: &[&[f64]], like_default: usize) -> Conclusi
     Conclusion::of(Some(limits[best]), reason, doubt)
 }
 
+impl Class {
+    fn percent(&self, sends: u64) -> String {
+        format!("{:.0}%", 100.0 * sends as f64 / self.sends as f64)
+    }
+}
+
 impl Replay {
     pub fn render(&self) -> String {
         let files = match self.job.files {
@@ -167,18 +196,20 @@ impl Replay {
         let column = |heading: &str, cell: fn(&Class) -> String| {
             Column::figures(heading, self.job.classes.iter().map(cell))
         };
-        table(&[
+        let mut columns = vec![
             column("sizes up to", |class| units::size(class.max_size as usize)),
             column("sends", |class| class.sends.to_string()),
             column("mean size", |class| units::size(class.mean_size as usize)),
-            column("receive late", |class| {
-                format!("{:.0}%", 100.0 * class.late as f64 / class.sends as f64)
-            }),
+            column("receive late", |class| class.percent(class.late)),
             column("by µs", |class| units::figure(class.mean_lateness_us)),
             column(&format!("replayed, of {CYCLE}"), |class| {
                 class.replayed.iter().sum::<usize>().to_string()
             }),
-        ])
+        ];
+        if self.job.used_gpu_memory() {
+            columns.insert(3, column("GPU memory", |it| it.percent(it.gpu_sends)));
+        }
+        table(&columns)
     }
 
     fn replay_table(&self) -> String {

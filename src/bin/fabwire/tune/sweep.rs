@@ -75,7 +75,7 @@ pub fn advise(method: &Method, session: &mut Session<'_>, limits: &[usize]) -> R
     })?;
     let note =
         "These receivers were on time. Late ones favour eager: --profile replays a real job.";
-    let notes = vec![note.to_owned()];
+    let notes = vec![note.to_owned(), advice::HOST_MEMORY_ONLY.to_owned()];
     Ok(Advice::new(
         race.setup,
         Evidence::Sweep(points),
@@ -114,9 +114,12 @@ fn conclude(speeds: &[(usize, Ratio)]) -> Conclusion {
     let doubt = unknown.or(later_gain);
     let reason = match (gain, loss) {
         _ if limit < default_limit() && doubt.is_some() => return Conclusion::none(doubt),
-        (None, _) if speeds[0].0 > default_limit() => {
-            let reason = "No limit that was tried gains, but all are above the default.";
-            return Conclusion::of(None, reason.to_owned(), None);
+        (None, _) if speeds[0].0 > LIMITS[0] => {
+            let untried = format!(
+                "No size that was tried gains, but one below {} may.",
+                size(0)
+            );
+            return Conclusion::lacking(&untried);
         }
         (None, None) => "Eager gains nothing that matters at any size, and costs memory.".into(),
         (None, Some(loss)) => format!("Eager loses at {}, and gains nothing below.", size(loss)),
@@ -162,21 +165,21 @@ pub fn render(points: &[Point]) -> String {
 mod tests {
     use super::*;
 
-    /// The choice among 4, 8, 12 ... KiB, from each size's speed-up and its spread.
+    /// The choice among 256 B, 8 KiB and 16 KiB, from each size's speed-up and its spread.
     fn limit(speeds: &[(f64, f64)]) -> Option<usize> {
-        let point = |(&(speed, spread), step): (&(f64, f64), usize)| {
+        let point = |(&(speed, spread), size): (&(f64, f64), usize)| {
             let rounds = [-1.0, -0.5, 0.0, 0.0, 0.5, 1.0].map(|step| speed + step * spread);
-            (step << 12, Ratio::new(&rounds, &[1.0; 6], Metric::Rate))
+            (size, Ratio::new(&rounds, &[1.0; 6], Metric::Rate))
         };
-        let speeds: Vec<_> = speeds.iter().zip(1..).map(point).collect();
-        conclude(&speeds).limit.map(|limit| limit >> 10)
+        let speeds: Vec<_> = speeds.iter().zip([256, 8192, 16384]).map(point).collect();
+        conclude(&speeds).limit
     }
 
     #[test]
     fn the_limit_is_the_last_gain_before_the_first_loss() {
-        assert_eq!(limit(&[(2.0, 0.1), (1.5, 0.1), (1.0, 0.3)]), Some(8));
-        assert_eq!(limit(&[(2.0, 0.1), (1.1, 0.2), (1.2, 0.1)]), Some(12));
-        assert_eq!(limit(&[(2.0, 0.1), (0.8, 0.1), (0.7, 0.1)]), Some(4));
+        assert_eq!(limit(&[(2.0, 0.1), (1.5, 0.1), (1.0, 0.3)]), Some(8192));
+        assert_eq!(limit(&[(2.0, 0.1), (1.1, 0.2), (1.2, 0.1)]), Some(16384));
+        assert_eq!(limit(&[(2.0, 0.1), (0.8, 0.1), (0.7, 0.1)]), Some(256));
     }
 
     #[test]
@@ -191,6 +194,6 @@ mod tests {
         assert_eq!(limit(&[(2.0, 0.1), (1.2, 0.3)]), None);
         assert_eq!(limit(&[(0.8, 0.1), (1.5, 0.1)]), None);
         let loss = Ratio::new(&[0.5; 6], &[1.0; 6], Metric::Rate);
-        assert_eq!(conclude(&[(64 << 10, loss)]).limit, None);
+        assert_eq!(conclude(&[(4096, loss)]).limit, None);
     }
 }

@@ -95,6 +95,14 @@ impl Link for EngineLink {
         Ok(request.test()?.map(|message| message.len))
     }
 
+    fn allow_eager(&mut self, is_allowed: bool) -> Result<()> {
+        let limit = match is_allowed {
+            true => self.sender.negotiated_eager_max_size(),
+            false => 0,
+        };
+        Ok(self.sender.set_eager_max_size(limit)?)
+    }
+
     fn counters(&self) -> Option<Counters> {
         let stats = self.engine.stats();
         Some(Counters {

@@ -6,7 +6,7 @@ mod plugin;
 
 use std::ops::Range;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 pub use bare::BareLink;
@@ -43,6 +43,11 @@ pub trait Link {
 
     /// The message's length, once it has arrived.
     fn test_receive(&mut self, slot: usize) -> Result<Option<usize>>;
+
+    /// Turns eager off for the sends that follow, or back to the limit that the link started with.
+    fn allow_eager(&mut self, _is_allowed: bool) -> Result<()> {
+        bail!("only the Rust API can choose the path of one message")
+    }
 
     /// What this process has sent so far over all its links, if it can tell.
     fn counters(&self) -> Option<Counters> {

@@ -280,8 +280,15 @@ impl<L: Link> Pair<L> {
     /// Sends one message, with no other open.
     #[inline]
     fn send(&mut self, message: Message) -> Result<()> {
+        if message.step.is_never_eager {
+            self.link.allow_eager(false)?;
+        }
         self.spin.until(|| self.post_send(0, message))?;
-        self.spin.until(|| self.link.test_send(0))
+        self.spin.until(|| self.link.test_send(0))?;
+        if message.step.is_never_eager {
+            self.link.allow_eager(true)?;
+        }
+        Ok(())
     }
 
     /// Posts receives until `count` are open.
