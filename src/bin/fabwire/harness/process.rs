@@ -47,12 +47,14 @@ impl Process {
             if unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, last_signal as c_ulong) } != 0 {
                 return Err(io::Error::last_os_error());
             }
-            match parent_id() == parent {
-                true => Ok(()),
-                false => Err(io::ErrorKind::NotFound.into()),
+            if parent_id() != parent {
+                // With nobody to read an error, std would abort and leave a crash report.
+                // SAFETY: it runs no code of ours.
+                unsafe { libc::_exit(1) };
             }
+            Ok(())
         };
-        // SAFETY: the closure makes two system calls, and neither allocates nor locks.
+        // SAFETY: the closure makes only system calls, and neither allocates nor locks.
         unsafe { command.pre_exec(tie) };
         let socket = line.map(|line| OwnedFd::from(line.0.into_inner().into_inner()));
         command.stdin(socket.map_or_else(Stdio::null, Stdio::from));
