@@ -27,11 +27,11 @@ counters! {
     ChannelStats {
         /// Messages that went eagerly.
         eager_messages,
-        /// Their payload bytes.
-        eager_bytes,
         /// Messages that went by rendezvous.
         rendezvous_messages,
-        /// Their payload bytes.
+        /// The payload bytes of the eager messages.
+        eager_bytes,
+        /// The payload bytes of the rendezvous messages.
         rendezvous_bytes,
         /// Messages of zero bytes. Each also counts under its path.
         empty_messages,
@@ -147,6 +147,8 @@ impl Profile {
         &mut self.classes[class.min(Self::CLASSES - 1)]
     }
 
+    #[cold]
+    #[inline(never)]
     pub fn count_send(&mut self, len: usize) {
         let class = self.class_of(len);
         class.sends += 1;

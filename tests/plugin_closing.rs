@@ -18,7 +18,10 @@ use processes::{BOUND, Line, Peer, roles};
 
 const COUNT: usize = 8;
 
-/// Returns the sender and the receiver, once the receiver is paused and the sends have completed.
+/// Returns the sender and the receiver, once the receiver is paused and the sender has begun.
+///
+/// The sends complete during the pause, except for writes that complete on delivery, as they do
+/// on the `tcp;ofi_rxm` of libfabric 1.17.
 fn send_to_a_paused_rank(variables: &[(&str, &str)]) -> (Peer, Peer) {
     let [sender, receiver] = [true, false].map(|sends| {
         let rank = Peer::spawn_with(|binary| {
@@ -34,7 +37,6 @@ fn send_to_a_paused_rank(variables: &[(&str, &str)]) -> (Peer, Peer) {
     receiver.meet("posted");
     receiver.stop();
     sender.meet("paused");
-    sender.meet("sent");
     (sender, receiver)
 }
 
@@ -55,7 +57,6 @@ fn play(line: &Line, len: usize) -> bool {
     sender.send(0, len, 1).finish();
     line.meet("paused");
     (0..COUNT).for_each(|seed| sender.send(seed, len, 0).finish());
-    line.meet("sent");
     drop(sender);
     net.finalize().unwrap();
     true

@@ -65,9 +65,13 @@ impl Sender {
             fill: |_, _| {},
             renew: B::renew,
         };
-        match source.and_then(|source| self.0.send(source, tag)) {
-            // SAFETY: the request is new, and of the lease's channel.
+        let send = |source| match self.0.send_at_once(source, tag) {
+            Some(record) => Ok(record),
+            None => self.0.send(source, tag),
+        };
+        match source.and_then(send) {
             Ok(record) => {
+                // SAFETY: the request is new, and of the lease's channel.
                 Ok(unsafe { Request::new(self.0.lease.clone(), record, buffer, returns) })
             }
             Err(error) => Err(Refused::new(error, buffer)),
@@ -122,8 +126,8 @@ impl Receiver {
             renew: |message| message.buffer.renew(),
         };
         match self.post(std::slice::from_ref(&message)) {
-            // SAFETY: the request is new, and of the lease's channel.
             Ok(record) => {
+                // SAFETY: the request is new, and of the lease's channel.
                 Ok(unsafe { Request::new(self.0.lease.clone(), record, message, returns) })
             }
             Err(error) => Err(Refused::new(error, message.buffer)),
@@ -157,6 +161,13 @@ impl Receiver {
     #[inline]
     fn post<B: RecvBuffer>(&self, group: &[Message<B>]) -> Result<NonNull<protocol::Request>> {
         let engine = self.0.lease.engine.id();
+        if let [only] = group
+            && let Some(request) = self
+                .0
+                .recv_at_once(only.buffer.view().on(engine)?, only.tag)
+        {
+            return Ok(request);
+        }
         (self.0).recv(
             group
                 .iter()

@@ -64,7 +64,7 @@ impl Engine {
         let raw = raw::Engine::open(
             caller,
             devices.iter().map(open).collect::<Result<_>>()?,
-            &values,
+            values,
         )?;
         let devices = devices.into();
         Ok(Self { raw, devices })

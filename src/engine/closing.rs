@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::core::Core;
 use super::operations::Purpose;
-use super::{inquest, packets};
+use super::{dead_peers, packets};
 use crate::error::{Error, ErrorKind};
 use crate::fabric::Fabric;
 use crate::protocol::close::{self, Shutdown, Wait};
@@ -65,7 +65,9 @@ impl<F: Fabric> Core<F> {
         while wait != Wait::Over
             && let Some(peer) = close::ask_next_to_confirm(&mut self.peers, &mut self.common)
         {
-            (self.peers.table.get_mut(peer)).map(|peer| self.transmitter.list(peer));
+            if let Some(peer) = self.peers.table.get_mut(peer) {
+                self.transmitter.list(peer);
+            }
         }
         wait
     }
@@ -125,7 +127,7 @@ impl<F: Fabric> Core<F> {
         for started in self.network.operations.select(|_| true) {
             match *self.network.operations.purpose(started) {
                 Purpose::Send(id, ..) | Purpose::Write(id, ..) => {
-                    inquest::abandon(
+                    dead_peers::abandon(
                         &mut self.network,
                         started,
                         &mut self.peers.table[id],

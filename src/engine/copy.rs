@@ -6,8 +6,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-/// A line of NCCL's LL128 protocol. No piece of a write and no step of a placement splits one.
-pub(super) const LINE: usize = 128;
+use crate::protocol::limits::LINE;
 
 /// Calls `store` with the offset and length of each store that fills `len` bytes at `address`,
 /// in ascending order, and `barrier` before each store that holds a line's flag.
@@ -46,6 +45,26 @@ fn in_order<Unit>(
 /// `target` must be writable for `source.len()` bytes that do not overlap `source`.
 #[inline(always)]
 pub(super) unsafe fn copy_in_order(source: &[u8], target: *mut u8) {
+    match source.try_into() {
+        // A scalar is one store, which no other needs to come before.
+        Ok(word) if target.cast::<u64>().is_aligned() => {
+            // SAFETY: the caller's promise.
+            unsafe {
+                target
+                    .cast::<u64>()
+                    .write_volatile(u64::from_ne_bytes(word))
+            }
+        }
+        // SAFETY: the caller's promise.
+        _ => unsafe { copy_lines(source, target) },
+    }
+}
+
+/// # Safety
+/// As for [`copy_in_order`].
+#[cold]
+#[inline(never)]
+unsafe fn copy_lines(source: &[u8], target: *mut u8) {
     #[cfg(target_arch = "x86_64")]
     if source.len() >= LINE && is_x86_feature_detected!("avx") {
         // SAFETY: the caller's promise, and the processor has the feature.

@@ -1,4 +1,4 @@
-//! One engine's state, and its data calls: send, receive, flush and poll.
+//! One engine's state, and its data calls: send, receive and flush.
 
 use std::ptr::NonNull;
 use std::time::Duration;
@@ -8,20 +8,18 @@ use arrayvec::ArrayVec;
 use super::device_copy::Failed;
 use super::memory::Memory;
 use super::network::Network;
-use super::operations::{Goal, Purpose, Started};
-use super::packet_pool::Packet;
 use super::rails::Rails;
 use super::receive::{self, Receives};
 use super::route::{Peer, Peers};
 use super::transmit::Transmitter;
-use super::{inquest, packets, writes};
+use super::writes;
 use crate::error::{Error, ErrorKind, Result};
-use crate::fabric::{Completion, Context, Fabric, Posted};
+use crate::fabric::Fabric;
 use crate::protocol::close::Shutdown;
 use crate::protocol::limits::{CONTROL_PACKET_SIZE, MAX_GROUP};
 use crate::protocol::{
-    Address, Common, Handle, Identity, LONGEST_GATHERED, Local, Loss, Notice, PeerId, Range,
-    ReceiverId, Request, Requests, SenderId, Span,
+    Address, Common, Handle, Identity, LONGEST_GATHERED, Local, PeerId, Range, ReceiverId, Request,
+    Requests, SenderId, Span,
 };
 use crate::stats::EngineStats;
 
@@ -32,7 +30,7 @@ const MESSAGES_PER_PACKET: usize = 8;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Caller {
     Program,
-    /// It tests every request soon after making it.
+    /// NCCL tests every request soon after making it.
     Nccl,
 }
 
@@ -134,7 +132,7 @@ impl<F: Fabric> Core<F> {
     /// Whether something waits to be posted.
     #[inline]
     pub fn holds_back(&self) -> bool {
-        self.transmitter.has_ready_peers() || self.transmitter.copies.are_waiting()
+        self.transmitter.backlog() != 0
     }
 
     /// Whether something of ours is on its way, so that polling soon would help.
@@ -164,37 +162,10 @@ impl<F: Fabric> Core<F> {
     }
 
     /// The request lives until it is released, or its channel forgotten.
-    #[inline]
     pub fn send(&mut self, id: SenderId, source: Range, tag: u32) -> Result<NonNull<Request>> {
-        let (network, common) = (&mut self.network, &mut self.common);
-        let source = common.regions.check(source, false)?;
-        let peer = &mut self.peers.table[id.peer];
-        let waits = peer.channels.senders[id.entry].expects_company(common);
-        if !waits
-            && let Some((request, posted)) =
-                packets::send_at_once(network, peer, (id.entry, source, tag), common)
-        {
-            if !matches!(posted, Ok(Posted::Yes)) {
-                self.transmitter
-                    .handle_setback(network, peer, posted, common);
-            } else if peer.outbox.has_control() {
-                self.transmitter.list(peer);
-            }
-            // SAFETY: the request was opened just now, and its channel is not forgotten.
-            unsafe { request.as_ref() }.finish_part();
-            return Ok(request);
-        }
-        self.queue_send(id, (source, tag), waits && source.len <= LONGEST_GATHERED)
-    }
-
-    #[inline(never)]
-    fn queue_send(
-        &mut self,
-        id: SenderId,
-        (source, tag): (Span, u32),
-        waits: bool,
-    ) -> Result<NonNull<Request>> {
-        let sender = &self.peers.table[id.peer].channels.senders[id.entry];
+        let source = self.common.regions.check(source, false)?;
+        let sender = &mut self.peers.table[id.peer].channels.senders[id.entry];
+        let waits = sender.should_gather(&self.common) && source.len <= LONGEST_GATHERED;
         // Completions that nobody has read may be all that keeps the pool's buffers.
         if sender.could_use_news(source, tag) || self.network.pool.is_empty() {
             self.poll();
@@ -221,29 +192,24 @@ impl<F: Fabric> Core<F> {
     }
 
     /// Posts a group of buffers, each with its tag, all or none.
-    #[inline]
     pub fn recv(
         &mut self,
         id: ReceiverId,
-        mut buffers: impl ExactSizeIterator<Item = Result<(Range, u32)>>,
+        buffers: impl ExactSizeIterator<Item = Result<(Range, u32)>>,
     ) -> Result<NonNull<Request>> {
-        let (count, regions) = (buffers.len(), &self.common.regions);
-        let check = |buffer: Result<(Range, u32)>| {
-            buffer.and_then(|(range, tag)| Ok((regions.check(range, true)?, tag)))
-        };
-        if count == 1
-            && let Some(buffer) = buffers.next()
-        {
-            return self.post_buffers(id, &[check(buffer)?]);
-        } else if !(1..=MAX_GROUP).contains(&count) {
+        let count = buffers.len();
+        if !(1..=MAX_GROUP).contains(&count) {
             let message = format!("a receive takes 1 to {MAX_GROUP} buffers, not {count}");
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        let group: ArrayVec<_, MAX_GROUP> = buffers.map(check).collect::<Result<_>>()?;
+        let mut group = ArrayVec::<_, MAX_GROUP>::new();
+        for buffer in buffers {
+            let (range, tag) = buffer?;
+            group.push((self.common.regions.check(range, true)?, tag));
+        }
         self.post_buffers(id, &group)
     }
 
-    #[inline(always)]
     fn post_buffers(
         &mut self,
         id: ReceiverId,
@@ -252,9 +218,9 @@ impl<F: Fabric> Core<F> {
         let (network, common) = (&mut self.network, &mut self.common);
         let peer = &mut self.peers.table[id.peer];
         let receiver = &mut peer.channels.receivers[id.entry];
-        // An advertisement that waits goes behind the data that provokes its message.
-        let waits = common.local.gathers
-            && (common.local.caller_tests_soon || receiver.requests.newest_is_held());
+        let waits = common
+            .local
+            .holds_adverts(receiver.requests.newest_is_held());
         let (index, request) = match receiver.open(buffers.len(), common) {
             Ok((index, request)) => (index, NonNull::from(request)),
             Err(error) => return Err(self.refuse(error)),
@@ -305,31 +271,8 @@ impl<F: Fabric> Core<F> {
         Ok(Some(request))
     }
 
-    /// Makes what progress can be made without waiting. Returns whether anything completed.
-    pub fn poll(&mut self) -> bool {
-        if self.has_chores() {
-            self.do_chores();
-        }
-        let found = self.read_queues(0);
-        found.inspect(|&found| self.handle_found(found)).is_some()
-    }
-
-    #[inline]
-    pub fn has_chores(&self) -> bool {
-        self.receives.are_unposted() || self.holds_back()
-    }
-
-    #[inline]
-    pub fn do_chores(&mut self) {
-        self.transmit(false);
-        if let Err(error) = self.receives.post(&mut self.network) {
-            // The buffers stay in line. Should it never work, the peers' timeouts report it.
-            self.common.local_fault = Some(error);
-        }
-    }
-
     /// Posts what waits. With `only_urgent`, frames that can wait for the next call do so.
-    #[inline]
+    #[inline(never)]
     pub fn transmit(&mut self, only_urgent: bool) {
         if self.transmitter.has_ready_peers() {
             let parts = (&mut self.network, &mut self.peers);
@@ -341,7 +284,7 @@ impl<F: Fabric> Core<F> {
 
     #[inline]
     pub(super) fn post_copies(&mut self) {
-        if self.transmitter.copies.are_waiting() {
+        if self.transmitter.copies.waiting() > 0 {
             self.post_waiting_copies();
         }
     }
@@ -353,181 +296,5 @@ impl<F: Fabric> Core<F> {
         {
             self.end_copy(goal, packet, Some(&error));
         }
-    }
-
-    /// The first rail from `first` on that has completions, and their number.
-    #[inline]
-    pub fn read_queues(&mut self, first: usize) -> Option<(usize, usize)> {
-        let mut rails = self
-            .network
-            .rails
-            .endpoints
-            .iter_mut()
-            .enumerate()
-            .skip(first);
-        rails.find_map(|(rail, endpoint)| Some((rail, endpoint.read_queue())).filter(|it| it.1 > 0))
-    }
-
-    /// Handles what [`Core::read_queues`] found, and what the later rails have.
-    #[inline]
-    pub fn handle_found(&mut self, found: (usize, usize)) {
-        let mut next = Some(found);
-        while let Some((rail, count)) = next {
-            for index in 0..count {
-                if let Some(completion) = self.network.rails.endpoints[rail].completion(index) {
-                    self.handle_completion(completion, rail);
-                }
-            }
-            next = self.read_queues(rail + 1);
-        }
-        self.transmit(true);
-        if self.common.regions.has_unused() {
-            self.memory
-                .free_unused(&mut self.network.rails, &mut self.common);
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn handle_completion(&mut self, completion: Completion, rail: usize) {
-        match completion {
-            Completion::Done { context, len } => {
-                // SAFETY: a success gives back a context that was posted, once.
-                let started = unsafe { Started::from_context(context) };
-                let &mut Purpose::Receive(packet) = self.network.operations.purpose(started) else {
-                    return self.end_operation(started);
-                };
-                // SAFETY: the provider is done with the buffer, which is posted again only after
-                // the slice is gone.
-                let bytes = unsafe { packet.bytes(len.min(self.network.pool.size())) };
-                let parts = (&mut self.network, &mut self.transmitter.copies);
-                if let Some(peer) =
-                    receive::handle_packet(parts, &mut self.peers, (bytes, rail), &mut self.common)
-                {
-                    self.transmitter.list(peer);
-                }
-                self.receives.recycle((started, packet, rail));
-            }
-            Completion::Written {
-                data,
-                len,
-                consumed,
-            } => self.handle_written((data, len), consumed, rail),
-            Completion::Failed {
-                context,
-                error,
-                peer_gone,
-            } => self.handle_failure(context, (error, peer_gone), rail),
-        }
-    }
-
-    #[inline(never)]
-    fn handle_written(
-        &mut self,
-        write: (u32, usize),
-        consumed: Option<NonNull<Context>>,
-        rail: usize,
-    ) {
-        self.network.traffic += 1;
-        if let Some(peer) = self.peers.handle_write(write, rail, &mut self.common) {
-            self.transmitter.list(peer);
-        }
-        // SAFETY: the provider gives back the context of a receive that was posted.
-        if let Some(started) = consumed.map(|context| unsafe { Started::from_context(context) })
-            && let &mut Purpose::Receive(packet) = self.network.operations.purpose(started)
-        {
-            self.receives.recycle((started, packet, rail));
-        }
-    }
-
-    /// Ends anything but a receive. If it failed, its peer has been failed first.
-    #[inline(never)]
-    fn end_operation(&mut self, started: Started) {
-        let (network, common) = (&mut self.network, &mut self.common);
-        let purpose = *network.operations.purpose(started);
-        network.operations.free(started);
-        match purpose {
-            Purpose::Send(id, packet, payload) => {
-                let peer = &mut self.peers.table[id];
-                network.count_ended(&mut peer.route);
-                packets::end(network, peer, (packet, payload), common);
-                self.transmitter.list(peer);
-            }
-            Purpose::Write(id, entry, write) => {
-                let peer = &mut self.peers.table[id];
-                network.count_ended(&mut peer.route);
-                writes::end(peer, (entry, &write), common);
-                self.transmitter.list(peer);
-            }
-            Purpose::Copy(copy) => self.end_copy(copy.goal, Some(copy.packet), None),
-            Purpose::Abandoned(Some(packet)) => network.pool.give_back(packet),
-            Purpose::Abandoned(None) => {}
-            Purpose::Receive(_) | Purpose::None => unreachable!("the callers take these"),
-        }
-    }
-
-    #[cold]
-    fn handle_failure(
-        &mut self,
-        context: Option<NonNull<Context>>,
-        (error, peer_gone): (Error, bool),
-        rail: usize,
-    ) {
-        let Some(started) = context.and_then(|context| self.network.operations.find(context))
-        else {
-            // If a peer lost something by it, that peer's timeouts will tell.
-            return self.common.notices.push(Notice::Detail(error));
-        };
-        match *self.network.operations.purpose(started) {
-            Purpose::Receive(packet) => {
-                self.common.count_dropped();
-                return self.receives.recycle((started, packet, rail));
-            }
-            Purpose::Copy(copy) => {
-                self.network.operations.free(started);
-                return self.end_copy(copy.goal, Some(copy.packet), Some(&error));
-            }
-            Purpose::Send(id, ..) | Purpose::Write(id, ..) if peer_gone => {
-                self.peers.table[id].lose(Loss::Gone, &mut self.common);
-                inquest::note_gone(&mut self.peers.table[id], rail, &mut self.common);
-            }
-            Purpose::Send(id, ..) | Purpose::Write(id, ..) => {
-                self.peers.table[id].lose(Loss::Transfer(rail, &error), &mut self.common);
-            }
-            Purpose::Abandoned(_) | Purpose::None => {}
-        }
-        self.end_operation(started);
-    }
-
-    #[inline(never)]
-    pub(super) fn end_copy(&mut self, goal: Goal, packet: Option<Packet>, failure: Option<&Error>) {
-        let common = &mut self.common;
-        match goal {
-            Goal::Place(id, delivery) => {
-                let peer = &mut self.peers.table[id.peer];
-                (peer.channels).finish_delivery(
-                    (id.entry, delivery),
-                    failure,
-                    &mut peer.outbox,
-                    common,
-                );
-                self.transmitter.list(peer);
-            }
-            Goal::Flush(index, region) => {
-                failure.inspect(|error| self.flushes.get(index).fail(error));
-                common.regions.release(region);
-                self.flushes.get(index).finish_part();
-            }
-            Goal::Stage(id) => {
-                let peer = &mut self.peers.table[id];
-                failure.inspect(|error| peer.lose(Loss::Post(error), common));
-                let staged = peer.route.staged.iter_mut();
-                (staged.filter(|it| Some(it.built.packet) == packet))
-                    .for_each(|it| it.is_read = true);
-                return self.transmitter.list(peer);
-            }
-        }
-        packet
-            .into_iter()
-            .for_each(|packet| self.network.pool.give_back(packet));
     }
 }

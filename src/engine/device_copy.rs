@@ -26,8 +26,8 @@ pub(super) struct DeviceCopies {
 
 impl DeviceCopies {
     #[inline]
-    pub fn are_waiting(&self) -> bool {
-        !self.waiting.is_empty()
+    pub fn waiting(&self) -> usize {
+        self.waiting.len()
     }
 
     fn add<F: Fabric>(

@@ -3,18 +3,21 @@
 //! - [`rails`], [`packet_pool`], [`operations`] and [`route`] hold what the provider works with,
 //!   and [`network`] holds them together.
 //! - [`writes`], [`packets`], [`transmit`], [`receive`], [`device_copy`], [`memory`] and
-//!   [`inquest`] each do one job on a `Network`.
-//! - [`core`] has the data calls, with [`registering`], [`timers`] and [`closing`] above it. They
-//!   have no lock, thread or clock, so the model tests can drive them.
+//!   [`dead_peers`] each do one job on a `Network`.
+//! - [`core`] has the data calls, with [`at_once`], [`completions`], [`registering`], [`timers`]
+//!   and [`closing`] above it. They have no lock, thread or clock, so the model tests can drive
+//!   them.
 //! - [`shared`] adds the lock and the clock, [`progress_thread`] the thread, and [`raw`] is what
 //!   the public API and the NCCL plugin call.
 
+mod at_once;
 mod closing;
+mod completions;
 mod copy;
 mod core;
+mod dead_peers;
 mod device_copy;
 mod identity;
-mod inquest;
 mod memory;
 mod network;
 mod operations;

@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 
 use super::packet_pool::Packet;
-use crate::fabric::Context;
+use crate::fabric::{Context, Local};
 use crate::protocol::{
     Delivery, Id, PeerId, PostedWrite, ReceiverId, RegionIndex, RequestIndex, SenderKey, Span,
 };
@@ -35,16 +35,37 @@ pub(super) struct DeviceCopy {
     pub offset: usize,
 }
 
+/// A packet buffer that is posted on one rail again and again.
 #[derive(Clone, Copy)]
+pub(super) struct ReceiveBuffer {
+    pub local: Local,
+    pub rail: usize,
+}
+
+impl ReceiveBuffer {
+    /// The packet of `len` bytes that has arrived in it.
+    ///
+    /// # Safety
+    /// The buffer is not posted during `'a`.
+    #[inline(always)]
+    pub unsafe fn bytes<'a>(self, len: usize) -> &'a [u8] {
+        let start = std::ptr::with_exposed_provenance(self.local.address);
+        // SAFETY: the caller's promise. The pool has initialised the whole buffer.
+        unsafe { std::slice::from_raw_parts(start, len.min(self.local.len)) }
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(u8)]
 pub(super) enum Purpose {
     /// The slot is free.
     None,
-    Receive(Packet),
+    Receive(ReceiveBuffer),
     /// With the payload that follows the packet's own bytes, if one does.
     Send(PeerId, Packet, Option<SendPart>),
     Write(PeerId, Id<SenderKey>, PostedWrite),
     Copy(DeviceCopy),
-    /// Its peer is gone, and its request has been let go. It may never complete.
+    /// The peer is gone, and the request has been let go. The operation may never complete.
     Abandoned(Option<Packet>),
 }
 

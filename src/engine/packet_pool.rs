@@ -68,10 +68,15 @@ impl PacketPool {
         self.free.is_empty()
     }
 
-    /// Takes a buffer, unless the pool would have to grow.
-    #[inline]
-    pub fn take_free(&mut self) -> Option<Packet> {
-        self.free.pop()
+    /// A free buffer, to use until the next call on the pool. [`PacketPool::keep_lent`] takes it.
+    #[inline(always)]
+    pub fn lend(&self) -> Option<Packet> {
+        self.free.last().copied()
+    }
+
+    #[inline(always)]
+    pub fn keep_lent(&mut self) {
+        self.free.pop();
     }
 
     #[inline]

@@ -1,21 +1,19 @@
 //! Builds the packets for one peer in the buffers that are posted, and posts them.
 
-use std::ptr::NonNull;
-
-use zerocopy::IntoBytes;
+use zerocopy::FromBytes;
 
 use super::device_copy::DeviceCopies;
 use super::network::{Network, local, source_bytes};
 use super::operations::{Purpose, SendPart};
 use super::packet_pool::Packet;
-use super::route::{Built, Peer, Staged, next_rail};
+use super::route::{Built, Peer, Staged};
 use crate::error::Result;
 use crate::fabric::{Fabric, Local, Operation, Posted};
-use crate::protocol::{Common, EAGER_OVERHEAD, HEADER_LEN, Id, Payload, Request, SenderKey, Span};
+use crate::protocol::{Common, HEADER_LEN, Header, Id, Payload, SenderKey};
 
 /// A longer payload goes from its own registration, as a second part of the send, unless copying
 /// it lets more frames share the packet.
-const LONGEST_COPIED: usize = 4 << 10;
+pub(super) const LONGEST_COPIED: usize = 4 << 10;
 
 /// No longer payload is copied to share a packet.
 const LONGEST_SHARING: usize = 16 << 10;
@@ -23,47 +21,15 @@ const LONGEST_SHARING: usize = 16 << 10;
 /// How many packets of one peer may wait for their reads from device memory.
 const MOST_STAGED: usize = 16;
 
-/// The way of a lone, short eager send from host memory: straight into a packet, past the queues.
-/// `None` if anything is in its way. The caller finishes the request's only part.
-#[inline]
-pub(super) fn send_at_once<F: Fabric>(
-    network: &mut Network<F>,
-    peer: &mut Peer,
-    (entry, source, tag): (Id<SenderKey>, Span, u32),
-    common: &mut Common,
-) -> Option<(NonNull<Request>, Result<Posted>)> {
-    const PAYLOAD_START: usize = HEADER_LEN + EAGER_OVERHEAD;
-    let (size, end) = (peer.outbox.terms.packet_size, PAYLOAD_START + source.len);
-    let is_clear = peer.takes_data() && !peer.route.holds_packets();
-    if !(source.len <= LONGEST_COPIED && !source.on_device && end <= size && is_clear)
-        || !network.has_room_for_data(&peer.route)
-    {
-        return None;
-    }
-    let packet = network.pool.take_free()?;
-    // SAFETY: the packet was free, and the agreed size is at most the pool's.
-    let (frame, rest) = unsafe { packet.bytes(size) }.split_at_mut(end);
-    let (start, payload) = frame[HEADER_LEN..].split_at_mut(EAGER_OVERHEAD);
-    let (sender, outbox) = (&mut peer.channels.senders[entry], &mut peer.outbox);
-    let Some(request) = sender.send_at_once((source.len, tag), start, outbox, common) else {
-        network.pool.give_back(packet);
-        return None;
-    };
-    // SAFETY: the span is checked host memory, and its send is open.
-    payload.copy_from_slice(unsafe { source_bytes(source) });
-    let request = NonNull::from(request);
-    let len = end
-        + if outbox.has_control() {
-            outbox.take_control(rest)
-        } else {
-            0
-        };
-    let built = Built {
-        packet,
-        len,
-        payload: None,
-    };
-    Some((request, post(network, peer, built, common)))
+/// What the provider did with a packet.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(usize)]
+pub(super) enum Sent {
+    /// The provider has copied the bytes, so the buffer is free again.
+    Copied,
+    /// The provider keeps the buffer until the send completes.
+    Kept,
+    Later,
 }
 
 /// Posts packets of frames until the peer has none left, or has had its share. [`Posted::Later`]
@@ -250,7 +216,6 @@ pub(super) fn drop_held<F: Fabric>(network: &mut Network<F>, peer: &mut Peer, co
 }
 
 /// Posts a packet of frames. One that the provider does not take becomes the stalled one.
-#[inline]
 fn post<F: Fabric>(
     network: &mut Network<F>,
     peer: &mut Peer,
@@ -258,21 +223,79 @@ fn post<F: Fabric>(
     common: &mut Common,
 ) -> Result<Posted> {
     let rail = peer.route.packet_rail;
-    peer.route.packet_rail = next_rail(rail, peer.outbox.terms.rails);
-    // SAFETY: the packet is ours until it is posted, and starts with room for a header.
-    unsafe { built.packet.bytes(HEADER_LEN) }.copy_from_slice(peer.header().as_bytes());
-    let payload = built
-        .payload
-        .map(|(part, source)| (part, local(source, rail, common)));
-    let posted = send(network, peer, rail, (built.packet, built.len), payload);
-    if let Ok(Posted::Yes) = posted {
-        network.traffic += 1;
-        peer.handle_frames_sent(rail, common);
-    } else {
-        peer.route.stalled = Some(built);
-        peer.handle_refused(rail, common);
+    let payload = (built.payload).map(|(part, source)| (part, local(source, rail, common)));
+    let sent = send_frames(network, peer, (built.packet, built.len), payload, common);
+    match sent {
+        Ok(Sent::Copied) => network.pool.give_back(built.packet),
+        Ok(Sent::Kept) => {}
+        Ok(Sent::Later) | Err(_) => {
+            stall(peer, built, common);
+            return sent.map(|_| Posted::Later);
+        }
     }
-    posted
+    peer.end_if_answered(common);
+    Ok(Posted::Yes)
+}
+
+/// Holds a packet that the provider has not taken. The next rail gets the next try.
+#[cold]
+pub(super) fn stall(peer: &mut Peer, built: Built, common: &mut Common) {
+    let rail = peer.route.packet_rail;
+    (peer.route.stalled, peer.route.packet_rail) = (Some(built), peer.route.rail_after(rail));
+    peer.handle_refused(rail, common);
+}
+
+/// Gives a packet of frames its header, and offers it to the provider of the rail whose turn it is.
+#[inline(always)]
+pub(super) fn send_frames<F: Fabric>(
+    network: &mut Network<F>,
+    peer: &mut Peer,
+    (packet, len): (Packet, usize),
+    payload: Option<(SendPart, Local)>,
+    common: &mut Common,
+) -> Result<Sent> {
+    write_header(peer, packet);
+    let rail = peer.route.packet_rail;
+    let sent = send(network, peer, rail, (packet, len), payload)?;
+    if sent != Sent::Later {
+        count_sent(network, peer, common);
+    }
+    Ok(sent)
+}
+
+/// [`send_frames`] for a packet that the provider copies at once. Returns whether it has.
+#[inline(always)]
+pub(super) fn inject_frames<F: Fabric>(
+    network: &mut Network<F>,
+    peer: &mut Peer,
+    (packet, len): (Packet, usize),
+    common: &mut Common,
+) -> bool {
+    write_header(peer, packet);
+    let is_sent = len <= network.rails.capabilities.inject_size
+        && matches!(
+            inject(network, peer, peer.route.packet_rail, (packet, len)),
+            Ok(Posted::Yes)
+        );
+    if is_sent {
+        count_sent(network, peer, common);
+    }
+    is_sent
+}
+
+#[inline(always)]
+fn write_header(peer: &Peer, packet: Packet) {
+    // SAFETY: the packet is the caller's, and starts with room for a header.
+    let header = Header::mut_from_bytes(unsafe { packet.bytes(HEADER_LEN) });
+    peer.write_header(header.expect("the length is a header's"));
+}
+
+#[inline(always)]
+fn count_sent<F: Fabric>(network: &mut Network<F>, peer: &mut Peer, common: &mut Common) {
+    let rail = peer.route.packet_rail;
+    network.traffic += 1;
+    peer.route.packet_rail = peer.route.rail_after(rail);
+    peer.handle_frames_sent(rail, common);
 }
 
 /// Posts the hello, heartbeat or abort that is due on `rail`.
@@ -286,59 +309,79 @@ pub(super) fn post_signal<F: Fabric>(
     let packet = network.pool.take(&mut network.rails)?;
     // SAFETY: the packet was free.
     let len = peer.write_signal(rail, unsafe { packet.bytes(network.pool.size()) }, common);
-    let posted = send(network, peer, rail, (packet, len), None);
-    if let Ok(Posted::Yes) = posted {
-        peer.handle_signal_sent(rail, common);
-    } else {
+    let sent = send(network, peer, rail, (packet, len), None);
+    if !matches!(sent, Ok(Sent::Kept)) {
         network.pool.give_back(packet);
-        peer.handle_refused(rail, common);
     }
-    posted
+    if let Ok(Sent::Later) | Err(_) = sent {
+        peer.handle_refused(rail, common);
+        return sent.map(|_| Posted::Later);
+    }
+    peer.handle_signal_sent(rail, common);
+    Ok(Posted::Yes)
 }
 
-/// After [`Posted::Yes`], the packet is not the caller's any more.
-#[inline]
+#[inline(always)]
 fn send<F: Fabric>(
     network: &mut Network<F>,
     peer: &mut Peer,
     rail: usize,
     (packet, len): (Packet, usize),
     payload: Option<(SendPart, Local)>,
+) -> Result<Sent> {
+    if len > network.rails.capabilities.inject_size || payload.is_some() {
+        return start_send(network, peer, rail, packet, len, payload.as_ref());
+    }
+    Ok(match inject(network, peer, rail, (packet, len))? {
+        Posted::Yes => Sent::Copied,
+        Posted::Later => Sent::Later,
+    })
+}
+
+#[inline(always)]
+fn inject<F: Fabric>(
+    network: &mut Network<F>,
+    peer: &Peer,
+    rail: usize,
+    (packet, len): (Packet, usize),
 ) -> Result<Posted> {
     let (to, endpoint) = (
         peer.route.addresses[rail],
         &mut network.rails.endpoints[rail],
     );
-    if len <= network.rails.capabilities.inject_size && payload.is_none() {
-        // SAFETY: the packet is the caller's, and an injection keeps no reference to it.
-        let posted = unsafe {
-            endpoint.post(Operation::Inject {
-                to,
-                packet: packet.bytes(len),
-            })
-        }?;
-        if posted == Posted::Yes {
-            network.pool.give_back(packet);
-        }
-        return Ok(posted);
+    // SAFETY: the packet is the caller's, and an injection keeps no reference to it.
+    unsafe {
+        let packet = packet.bytes(len);
+        endpoint.post(Operation::Inject { to, packet })
     }
+}
+
+#[cold]
+#[inline(never)]
+fn start_send<F: Fabric>(
+    network: &mut Network<F>,
+    peer: &mut Peer,
+    rail: usize,
+    packet: Packet,
+    len: usize,
+    payload: Option<&(SendPart, Local)>,
+) -> Result<Sent> {
+    let payload = payload.copied();
     let operation = Operation::Send {
-        to,
+        to: peer.route.addresses[rail],
         packet: network.pool.local(packet, (0, len), rail),
         payload: payload.map(|(_, local)| local),
         context: network.operations.next_context(),
     };
     // SAFETY: the packet and the context stay taken until the completion, and so does the part of
     // the send that holds the payload's region.
-    let posted = unsafe { endpoint.post(operation) }?;
-    if posted == Posted::Yes {
-        let part = payload.map(|(part, _)| part);
-        network
-            .operations
-            .start(Purpose::Send(peer.id(), packet, part));
-        network.count_posted(&mut peer.route);
+    if unsafe { network.rails.endpoints[rail].post(operation) }? == Posted::Later {
+        return Ok(Sent::Later);
     }
-    Ok(posted)
+    let part = payload.map(|(part, _)| part);
+    (network.operations).start(Purpose::Send(peer.id(), packet, part));
+    network.count_posted(&mut peer.route);
+    Ok(Sent::Kept)
 }
 
 /// The provider is done with a packet and its payload. If the send failed, fail the peer first.

@@ -19,7 +19,7 @@ const FIRST_SLEEP: Duration = Duration::from_micros(50);
 
 fn longest_sleep(activity: Activity) -> Duration {
     match activity {
-        Activity::Idle | Activity::Attended => Duration::from_millis(8),
+        Activity::Idle | Activity::OwnerPolls => Duration::from_millis(8),
         Activity::Transmitting | Activity::Answering => Duration::from_millis(1),
     }
 }
@@ -90,7 +90,7 @@ impl Progress {
             }
             engines.extend(roster.engines.iter().cloned());
             drop(roster);
-            let activities = engines.drain(..).map(|engine| engine.attend());
+            let activities = engines.drain(..).map(|engine| engine.visit());
             let activity = activities.max().unwrap_or(Activity::Idle);
 
             if activity == Activity::Answering {

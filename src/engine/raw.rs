@@ -89,6 +89,13 @@ impl Engine {
         (!self.owner.is_inherited()).then_some(&self.shared)
     }
 
+    /// Runs a destructor's `call` under the lock, except in a forked child.
+    fn clean_up(&self, call: impl FnOnce(&mut Core)) {
+        if let Some(shared) = self.unless_inherited() {
+            shared.with(call);
+        }
+    }
+
     pub fn eager_max_size(&self) -> usize {
         self.shared.with(|core| core.common.local.eager_max_size)
     }
@@ -103,19 +110,19 @@ impl Engine {
             .with(|core| core.common.profile.as_deref().cloned())
     }
 
-    /// Whether its counters can be read. At exit, the exiting thread itself may hold its lock.
+    /// Whether the counters can be read. At exit, the exiting thread itself may hold the lock.
     #[cfg(feature = "nccl")]
     pub fn is_reachable(&self) -> bool {
         self.shared.is_reachable()
     }
 
-    /// Whether it still takes new channels. It may take a while to close after that.
+    /// Whether the engine still takes new channels. Closing may take a while after that.
     #[cfg(feature = "nccl")]
     pub fn is_open(&self) -> bool {
         self.shared.with(|core| core.common.check_open().is_ok())
     }
 
-    /// Whether its endpoints have closed.
+    /// Whether the endpoints have closed.
     pub fn is_closed(&self) -> bool {
         self.shared.with(|core| core.network.rails.are_closed())
     }
@@ -136,10 +143,30 @@ impl Engine {
     }
 
     /// Drives the engine, and tells whether a request of it is done.
-    #[inline(always)]
     pub fn test(&self, request: &Request) -> Result<bool> {
-        self.shared.drive(request);
+        match request.is_pending() {
+            true if !self.drive(request) => return Ok(false),
+            false if self.holds_back() => self.send_held_back(),
+            _ => {}
+        }
         request.outcome()
+    }
+
+    /// Drives the engine for a pending request. Returns false if that cannot have changed.
+    #[inline(always)]
+    pub fn drive(&self, request: &Request) -> bool {
+        self.shared.drive(request)
+    }
+
+    /// Whether the test of a request that has ended has something to send.
+    #[inline(always)]
+    pub fn holds_back(&self) -> bool {
+        self.shared.holds_back()
+    }
+
+    #[inline(never)]
+    fn send_held_back(&self) {
+        self.shared.with(|core| core.transmit(false));
     }
 
     /// An empty extent needs no registration, and gets [`Range::NO_REGION`].
@@ -155,19 +182,13 @@ impl Engine {
                 .map(|()| Range::NO_REGION);
         }
         // SAFETY: the caller's promise.
-        let registrars = match self
-            .shared
-            .with(|core| unsafe { core.begin_registration(extent) })?
-        {
+        let begin = |core: &mut Core| unsafe { core.begin_registration(extent) };
+        let registrars = match self.shared.with(begin)? {
             Begun::Done(region) => return Ok(region),
             Begun::Concurrently(registrars) => registrars,
         };
-        let (
-            Extent {
-                address, len, kind, ..
-            },
-            mut made,
-        ) = (extent, Registrations::new());
+        let (address, len, kind) = (extent.address, extent.len, extent.kind);
+        let mut made = Registrations::new();
         let outcome = registrars.iter().try_for_each(|registrar| {
             // SAFETY: the caller's promise.
             made.push(unsafe { registrar.register(address, len, kind, extent.rights()) }?);
@@ -192,7 +213,7 @@ impl Engine {
             })
         }?;
         if len == 0 {
-            let address = NonNull::<u8>::dangling().expose_provenance().get();
+            let address = std::ptr::dangling::<u8>().expose_provenance();
             return Ok(Range {
                 region,
                 address,
@@ -210,8 +231,7 @@ impl Engine {
 
     /// Allows no new request on a region, and deregisters it when the last has ended.
     pub fn retire(&self, region: RegionId) {
-        self.unless_inherited()
-            .map(|shared| shared.with(|core| core.retire(region)));
+        self.clean_up(|core| core.retire(region));
     }
 
     /// Fails the channels with a request on a region, and returns once the network cannot touch it.
@@ -302,11 +322,11 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.engine.unless_inherited().map(|shared| match self.end {
-            End::Sender(id) => shared.with(|core| core.forget_sender(id)),
-            End::Receiver(id) => shared.with(|core| core.forget_receiver(id)),
+        match self.end {
+            End::Sender(id) => self.engine.clean_up(|core| core.forget_sender(id)),
+            End::Receiver(id) => self.engine.clean_up(|core| core.forget_receiver(id)),
             End::None => {}
-        });
+        }
     }
 }
 
@@ -335,12 +355,11 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        (self.engine.unless_inherited())
-            .map(|shared| shared.with(|core| core.close_listener(self.id)));
+        self.engine.clean_up(|core| core.close_listener(self.id));
     }
 }
 
-/// Dropping it closes the channel, and waits until its completed sends are known to have arrived.
+/// Dropping a sender closes the channel, and waits until completed sends are known to have arrived.
 pub(crate) struct Sender {
     /// The same as the lease's, one pointer nearer.
     shared: Arc<Shared>,
@@ -360,8 +379,17 @@ impl Sender {
         self.with_channel(|channel| channel.is_connected())
     }
 
-    /// The request lives until it is released, or the lease dropped.
+    /// Sends in the usual case. After `None`, [`Sender::send`] does it or says why not.
     #[inline(always)]
+    pub fn send_at_once(&self, source: Range, tag: u32) -> Option<NonNull<Request>> {
+        self.shared.at_once(
+            #[inline(always)]
+            |core| core.send_at_once(&self.id, source, tag),
+        )
+    }
+
+    /// The request lives until it is released, or the lease dropped.
+    #[inline(never)]
     pub fn send(&self, source: Range, tag: u32) -> Result<NonNull<Request>> {
         self.shared.with(|core| core.send(self.id, source, tag))
     }
@@ -377,7 +405,7 @@ impl Drop for Sender {
     }
 }
 
-/// Dropping it closes the channel at once.
+/// Dropping a receiver closes the channel at once.
 pub(crate) struct Receiver {
     /// The same as the lease's, one pointer nearer.
     shared: Arc<Shared>,
@@ -391,8 +419,17 @@ impl Receiver {
         (self.shared).with(|core| call(&core.peers.table[id.peer].channels.receivers[id.entry]))
     }
 
-    /// Posts a group of buffers, each with its tag. The request lives as a send's does.
+    /// Posts one buffer in the usual case. After `None`, [`Receiver::recv`] does so or says why.
     #[inline(always)]
+    pub fn recv_at_once(&self, target: Range, tag: u32) -> Option<NonNull<Request>> {
+        self.shared.at_once(
+            #[inline(always)]
+            |core| core.recv_at_once(&self.id, target, tag),
+        )
+    }
+
+    /// Posts a group of buffers, each with its tag. The request lives as a send's does.
+    #[inline(never)]
     pub fn recv(
         &self,
         buffers: impl ExactSizeIterator<Item = Result<(Range, u32)>>,
@@ -403,7 +440,6 @@ impl Receiver {
 
 impl Drop for Receiver {
     fn drop(&mut self) {
-        let shared = self.lease.engine.unless_inherited();
-        shared.map(|shared| shared.with(|core| core.close_receiver(self.id)));
+        (self.lease.engine).clean_up(|core| core.close_receiver(self.id));
     }
 }

@@ -3,13 +3,15 @@
 use super::copy::copy_in_order;
 use super::device_copy::DeviceCopies;
 use super::network::Network;
-use super::operations::{Purpose, Started};
-use super::packet_pool::Packet;
+use super::operations::{Purpose, ReceiveBuffer, Started};
 use super::route::{Peer, Peers};
-use crate::error::Result;
-use crate::fabric::{Fabric, Operation, Posted};
+use super::transmit::Transmitter;
+use crate::error::{Error, Result};
+use crate::fabric::{Fabric, Local, Operation, Posted};
 use crate::protocol::limits::{MAX_WINDOW, MIN_WINDOW};
-use crate::protocol::{Arrival, Common, Delivery, Frame, HEADER_LEN, Loss, RecvChannel, Violation};
+use crate::protocol::{
+    Arrival, Common, Delivery, Frame, HEADER_LEN, Loss, RecvChannel, Span, Violation,
+};
 
 /// How much to post on each rail, within [`FEWEST`] buffers and a full window.
 const BYTES_PER_RAIL: usize = 1 << 20;
@@ -18,8 +20,7 @@ const FEWEST: usize = 16;
 /// A receive keeps its buffer and its context for the engine's life.
 pub(super) struct Receives {
     per_rail: usize,
-    /// With their rails.
-    unposted: Vec<(Started, Packet, usize)>,
+    unposted: Vec<Started>,
 }
 
 impl Receives {
@@ -32,9 +33,10 @@ impl Receives {
         for rail in 0..network.rails.endpoints.len() {
             for _ in 0..receives.per_rail {
                 let packet = network.pool.take(&mut network.rails)?;
+                let local = network.pool.local(packet, (0, network.pool.size()), rail);
                 network.operations.next_context();
-                let started = network.operations.start(Purpose::Receive(packet));
-                receives.unposted.push((started, packet, rail));
+                let purpose = Purpose::Receive(ReceiveBuffer { local, rail });
+                receives.unposted.push(network.operations.start(purpose));
             }
         }
         receives.post(network)?;
@@ -55,15 +57,33 @@ impl Receives {
         }
     }
 
-    #[inline]
-    pub fn are_unposted(&self) -> bool {
-        !self.unposted.is_empty()
+    #[inline(always)]
+    pub fn unposted(&self) -> usize {
+        self.unposted.len()
     }
 
-    /// Takes a receive that has ended. Posting it is left to the next poll, which keeps that off
-    /// the way from a message to its answer.
-    #[inline]
-    pub fn recycle(&mut self, receive: (Started, Packet, usize)) {
+    /// Posts a receive again, whose buffer is free.
+    #[inline(always)]
+    pub fn repost(&mut self, endpoint: &mut impl Fabric, started: Started, buffer: Local) {
+        let context = started.context();
+        // SAFETY: the buffer and the context are not used again before the completion.
+        match unsafe { endpoint.post(Operation::Receive { buffer, context }) } {
+            Ok(Posted::Yes) => {}
+            Ok(Posted::Later) => self.recycle(started),
+            Err(error) => self.recycle_after(started, error),
+        }
+    }
+
+    /// [`Receives::post`] reports the error if it comes again.
+    #[cold]
+    #[inline(never)]
+    fn recycle_after(&mut self, receive: Started, _: Error) {
+        self.recycle(receive);
+    }
+
+    /// Leaves a receive that has ended to [`Receives::post`].
+    #[cold]
+    pub fn recycle(&mut self, receive: Started) {
         self.unposted.push(receive);
     }
 
@@ -72,16 +92,16 @@ impl Receives {
     }
 
     /// What the provider does not take stays in line.
-    #[inline]
     pub fn post<F: Fabric>(&mut self, network: &mut Network<F>) -> Result<()> {
         for position in (0..self.unposted.len()).rev() {
-            let (started, packet, rail) = self.unposted[position];
-            let operation = Operation::Receive {
-                buffer: network.pool.local(packet, (0, network.pool.size()), rail),
-                context: started.context(),
+            let started = self.unposted[position];
+            let &mut Purpose::Receive(slot) = network.operations.purpose(started) else {
+                unreachable!("only receives are recycled");
             };
+            let (buffer, context) = (slot.local, started.context());
+            let endpoint = &mut network.rails.endpoints[slot.rail];
             // SAFETY: the buffer and the context are not used again before the completion.
-            if unsafe { network.rails.endpoints[rail].post(operation) }? == Posted::Yes {
+            if unsafe { endpoint.post(Operation::Receive { buffer, context }) }? == Posted::Yes {
                 self.unposted.swap_remove(position);
             }
         }
@@ -89,23 +109,60 @@ impl Receives {
     }
 }
 
-/// Takes any bytes at all. Returns the peer that they were from.
-#[inline]
-pub(super) fn handle_packet<'a, F: Fabric>(
-    (network, copies): (&mut Network<F>, &mut DeviceCopies),
-    peers: &'a mut Peers,
+/// Takes any bytes at all, and queues their peer if that has something to send then.
+#[inline(always)]
+pub(super) fn handle_packet<F: Fabric>(
+    (network, transmitter): (&mut Network<F>, &mut Transmitter),
+    peers: &mut Peers,
     (packet, rail): (&[u8], usize),
     common: &mut Common,
-) -> Option<&'a mut Peer> {
-    network.traffic += u64::from(packet.len() > HEADER_LEN);
-    let (peer, frames) = peers.handle_packet(packet, rail, common)?;
-    handle_frames((network, copies), peer, frames, common);
-    if peer.has_held_packets() {
-        handle_held((network, copies), peer, common);
+) {
+    let Some((peer, frames)) = peers.handle_packet_in_order(packet, rail, common) else {
+        return handle_other_packet((network, transmitter), peers, packet, rail, common);
+    };
+    network.traffic += 1;
+    #[allow(clippy::redundant_closure, reason = "a function item is not inlined")]
+    match peer.meet_at_once(
+        frames,
+        #[inline(always)]
+        |payload, target| copy_to_host(payload, target),
+        common,
+    ) {
+        Some([]) => transmitter.list(peer),
+        rest => handle_other_frames(network, transmitter, peer, rest.unwrap_or(frames), common),
     }
-    Some(peer)
 }
 
+#[cold]
+#[inline(never)]
+fn handle_other_packet<F: Fabric>(
+    (network, transmitter): (&mut Network<F>, &mut Transmitter),
+    peers: &mut Peers,
+    packet: &[u8],
+    rail: usize,
+    common: &mut Common,
+) {
+    network.traffic += u64::from(packet.len() > HEADER_LEN);
+    if let Some(peer) = peers.handle_other_packet(packet, rail, common) {
+        handle_held((network, &mut transmitter.copies), peer, common);
+        transmitter.list(peer);
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn handle_other_frames<F: Fabric>(
+    network: &mut Network<F>,
+    transmitter: &mut Transmitter,
+    peer: &mut Peer,
+    frames: &[u8],
+    common: &mut Common,
+) {
+    handle_frames((network, &mut transmitter.copies), peer, frames, common);
+    transmitter.list(peer);
+}
+
+#[cold]
 #[inline(never)]
 fn handle_held<F: Fabric>(
     (network, copies): (&mut Network<F>, &mut DeviceCopies),
@@ -126,29 +183,34 @@ fn handle_frames<F: Fabric>(
     common: &mut Common,
 ) {
     while !frames.is_empty() && peer.is_open() {
-        let frame = Frame::take(&mut frames);
-        if let Err(violation) =
-            frame.and_then(|it| handle_frame((network, copies), peer, it, common))
-        {
+        let outcome = match Frame::take(&mut frames) {
+            Ok(frame) => match peer.handle_advert(frame, common) {
+                Some(outcome) => outcome,
+                None => handle_frame((network, copies), peer, frame, common),
+            },
+            Err(violation) => Err(violation),
+        };
+        if let Err(violation) = outcome {
             peer.lose(Loss::Violation(violation), common);
         }
     }
 }
 
-#[inline(always)]
+#[cold]
+#[inline(never)]
 fn handle_frame<F: Fabric>(
-    (network, copies): (&mut Network<F>, &mut DeviceCopies),
+    parts: (&mut Network<F>, &mut DeviceCopies),
     peer: &mut Peer,
     frame: Frame<'_>,
     common: &mut Common,
 ) -> Result<(), Violation> {
     if frame.is_eager() {
         if let Some(arrival) = peer.handle_eager(frame, common)? {
-            deliver((network, copies), arrival, common);
+            deliver(parts, arrival, common);
         }
     } else if let Some((entry, delivery, payload)) = peer.handle_frame(frame, common)? {
         let receiver = &peer.channels.receivers[entry];
-        deliver_copy((network, copies), (receiver, delivery, payload), common);
+        deliver_copy(parts, (receiver, delivery, payload), common);
     }
     Ok(())
 }
@@ -170,24 +232,29 @@ pub(super) fn deliver_copy<F: Fabric>(
 }
 
 /// Puts an eager message into its buffer.
-#[inline]
 fn deliver<F: Fabric>(
     (network, copies): (&mut Network<F>, &mut DeviceCopies),
-    Arrival {
+    arrival: Arrival<'_>,
+    common: &mut Common,
+) {
+    let Arrival {
         receiver,
         delivery,
         payload,
-    }: Arrival<'_>,
-    common: &mut Common,
-) {
+    } = arrival;
     let Delivery { request, target } = delivery;
-    assert!(
-        payload.len() == target.len,
-        "the receiver checks the length"
-    );
-    if target.on_device && !payload.is_empty() {
-        return copies.place(network, (receiver, delivery), payload, common);
+    match (target.on_device, payload.is_empty()) {
+        (true, false) => return copies.place(network, (receiver, delivery), payload, common),
+        (true, true) => {}
+        (false, _) => copy_to_host(payload, target),
     }
+    receiver.finish(request, target.region, common);
+}
+
+/// `target` is the start of a posted buffer.
+#[inline(always)]
+fn copy_to_host(payload: &[u8], target: Span) {
+    assert!(payload.len() == target.len && !target.on_device);
     // SAFETY: the target lies in host memory that is registered for receiving and belongs to this
     // receive alone, or is empty. The payload is in a buffer of the engine's own.
     unsafe {
@@ -196,5 +263,4 @@ fn deliver<F: Fabric>(
             std::ptr::with_exposed_provenance_mut(target.address),
         )
     };
-    receiver.finish(request, target.region, common);
 }

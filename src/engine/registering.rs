@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::core::Core;
-use super::inquest;
+use super::dead_peers;
 use super::memory::Extent;
 use super::rails::Registrations;
 use super::route::{Peer, Verdict};
@@ -103,7 +103,7 @@ impl<F: Fabric> Core<F> {
                 .filter_map(|&id| self.peers.table.get(id))
         };
         let is_awaited = |peer: &Peer| {
-            let verdict_is_near = peer.route.all_gone_at.is_some() && inquest::seeks_proof(peer);
+            let verdict_is_near = peer.route.all_gone_at.is_some() && dead_peers::seeks_proof(peer);
             verdict_is_near || !peer.liveness.is_unresponsive(self.common.now)
         };
         // With no peer, only copies to or from the device are left.
@@ -149,7 +149,7 @@ impl<F: Fabric> Core<F> {
                 Loss::Unanswered("memory that it could write to was deregistered"),
                 common,
             );
-            if !(keys_fence || inquest::is_disconnected(network, peer, common)) {
+            if !(keys_fence || dead_peers::is_disconnected(network, peer, common)) {
                 return;
             }
         }

@@ -42,7 +42,7 @@ pub(crate) struct Route {
     pub(super) stalled: Option<Built>,
     /// In the order of their frames. No other data is packed until these have gone.
     pub(super) staged: VecDeque<Staged>,
-    /// Whether it is in the transmitter's queue.
+    /// Whether the peer is in the transmitter's queue.
     pub(super) is_listed: bool,
     pub(super) refusals: Option<Refusals>,
     /// A bit for each rail whose endpoint seems closed, and since when all do.
@@ -66,9 +66,9 @@ pub(super) struct Refusals {
 pub(super) enum Verdict {
     #[default]
     None,
-    /// Its host refuses connections on every rail. It may still live, behind a firewall.
+    /// The peer's host refuses connections on every rail. The peer may still live, behind a firewall.
     CutOff,
-    /// Its endpoints are closed for certain.
+    /// The peer's endpoints are closed for certain.
     Gone,
 }
 
@@ -82,10 +82,14 @@ impl Route {
     pub(super) fn pop_read(&mut self) -> Option<Staged> {
         (self.staged.front()?.is_read).then(|| self.staged.pop_front())?
     }
-}
 
-/// The rail after `rail`.
-#[inline]
-pub(super) fn next_rail(rail: usize, rails: usize) -> usize {
-    if rail + 1 < rails { rail + 1 } else { 0 }
+    /// Only the rails whose addresses the provider has been given take turns.
+    #[inline(always)]
+    pub(super) fn rail_after(&self, rail: usize) -> usize {
+        if rail + 1 < self.addresses.len() {
+            rail + 1
+        } else {
+            0
+        }
+    }
 }

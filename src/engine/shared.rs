@@ -3,15 +3,17 @@
 use std::mem;
 use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use crossbeam::utils::CachePadded;
 use parking_lot::{Mutex, MutexGuard};
 
+use super::at_once::Opened;
 use super::closing::closed_for;
 use crate::error::{Error, ErrorKind, Result};
-use crate::fabric::AnyFabric;
+use crate::fabric::{AnyFabric, Found};
 use crate::protocol::close::Wait;
 use crate::protocol::{Notice, Request};
 
@@ -43,21 +45,23 @@ const NAP: Duration = Duration::from_micros(50);
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Activity {
     Idle,
-    /// Its owner polls it.
-    Attended,
-    /// Something of its own is on its way.
+    /// The owner polls the engine.
+    OwnerPolls,
+    /// The engine has operations at the provider, or waiting for it.
     Transmitting,
-    /// A peer is talking to it, and will probably say more at once.
+    /// A peer is talking to the engine, and will probably say more at once.
     Answering,
 }
 
+/// The lock comes first, so that one register finds it and the other fields.
+#[repr(C)]
 pub(super) struct Shared {
     core: Mutex<Core>,
     /// Whether the owner has polled since the progress thread last looked.
     polled: CachePadded<AtomicBool>,
     /// The progress thread's request that the owner run the timers, so that the thread stays off
-    /// the lock and the owner off the clock.
-    timers_due: AtomicBool,
+    /// the lock and the owner off the clock. It is 0 or 1, as a word to go with [`Core::chores`].
+    timers_due: AtomicUsize,
     /// [`Core::holds_back`] as of the last unlock.
     holds_back: AtomicBool,
     last_tick: Mutex<Instant>,
@@ -98,15 +102,21 @@ impl DerefMut for Locked<'_> {
 
 /// A change that stopped half way may have lost a message, so nothing may follow it.
 impl Drop for Locked<'_> {
-    #[cold]
+    #[inline(always)]
     fn drop(&mut self) {
-        let error = closed_for("a bug in fabwire stopped one of its calls; please report it");
-        self.common.warn(&error);
-        // If this panics too, the endpoints have closed before.
-        drop(catch_unwind(AssertUnwindSafe(|| {
-            self.close_endpoints(&error)
-        })));
+        close_after_panic(self);
     }
+}
+
+#[cold]
+#[inline(never)]
+fn close_after_panic(core: &mut Core) {
+    let error = closed_for("a bug in fabwire stopped one of its calls; please report it");
+    core.common.warn(&error);
+    // If this panics too, the endpoints have closed before.
+    drop(catch_unwind(AssertUnwindSafe(|| {
+        core.close_endpoints(&error)
+    })));
 }
 
 impl Shared {
@@ -116,7 +126,7 @@ impl Shared {
             patient_wait: core.common.local.peer_timeout.unwrap_or(PATIENT_WAIT),
             core: Mutex::new(core),
             polled: CachePadded::default(),
-            timers_due: AtomicBool::new(false),
+            timers_due: AtomicUsize::new(0),
             holds_back: AtomicBool::new(false),
             last_tick: Mutex::new(Instant::now()),
             gave_up: Mutex::default(),
@@ -133,10 +143,45 @@ impl Shared {
         result
     }
 
+    /// Like [`Shared::with`], for [`Core::send_at_once`] and [`Core::recv_at_once`].
+    #[inline(always)]
+    pub fn at_once(
+        &self,
+        call: impl FnOnce(&mut Core) -> Option<Opened>,
+    ) -> Option<NonNull<Request>> {
+        let mut core = Locked(self.core.lock());
+        match call(&mut core) {
+            Some(Opened::Quietly(request)) => {
+                drop(core.into_guard());
+                Some(request)
+            }
+            Some(Opened::Otherwise(request)) => {
+                self.unlock(core);
+                Some(request)
+            }
+            None => {
+                Self::give_way(core);
+                None
+            }
+        }
+    }
+
+    /// Tells the compiler that each way out of [`Shared::at_once`] is unlikely. It would otherwise
+    /// take the end of so many tests to be rare, and neglect it.
+    #[cold]
+    #[inline(never)]
+    fn give_way(core: Locked<'_>) {
+        drop(core.into_guard());
+    }
+
     #[inline(always)]
     fn set_profile_time(&self, core: &mut Core) {
+        #[cold]
+        fn read_clock(epoch: &Instant) -> Duration {
+            epoch.elapsed()
+        }
         if let Some(epoch) = &self.profile_epoch {
-            core.common.profile_time = epoch.elapsed();
+            core.common.profile_time = read_clock(epoch);
         }
     }
 
@@ -153,57 +198,63 @@ impl Shared {
     pub fn poll(&self, core: &mut Core) {
         self.polled.store(true, Relaxed);
         core.poll();
-        if self.timers_due.load(Relaxed) {
+        if self.are_timers_due() {
             self.run_timers(core);
         }
     }
 
-    /// Drives the engine as a test of `request` should. NCCL's commonest call is one that finds
-    /// nothing, so that is all that happens inline.
+    /// Drives the engine for a test of a pending `request`. Returns false if that cannot have
+    /// changed. NCCL's commonest call is one that finds nothing, so that is what happens inline.
     #[inline(always)]
-    pub fn drive(&self, request: &Request) {
-        if !request.is_pending() {
-            if self.holds_back.load(Relaxed) {
-                self.transmit();
-            }
-            return;
-        }
+    pub fn drive(&self, request: &Request) -> bool {
         self.polled.store(true, Relaxed);
         let mut core = Locked(self.core.lock());
-        if core.has_chores() || self.timers_due.load(Relaxed) {
-            return self.drive_with_chores(core, request);
+        if core.chores() | self.timers_due.load(Relaxed) != 0 {
+            self.drive_with_chores(core, request);
+            return true;
         }
-        match core.read_queues(0) {
-            None => drop(core.into_guard()),
-            Some(found) => self.handle_found(core, found),
+        match core.read_only_queue() {
+            Some(Found::NOTHING) => {
+                drop(core.into_guard());
+                return false;
+            }
+            Some(found) => {
+                self.set_profile_time(&mut core);
+                core.handle_only_queue(found);
+                self.unlock(core);
+            }
+            None => self.drive_rails(core),
         }
+        true
+    }
+
+    /// Whether something waits to be posted.
+    #[inline(always)]
+    pub fn holds_back(&self) -> bool {
+        self.holds_back.load(Relaxed)
     }
 
     #[inline(never)]
-    fn transmit(&self) {
-        self.with(|core| core.transmit(false));
+    fn drive_rails(&self, mut core: Locked<'_>) {
+        self.set_profile_time(&mut core);
+        core.poll_queues();
+        self.unlock(core);
     }
 
+    #[cold]
     #[inline(never)]
     fn drive_with_chores(&self, mut core: Locked<'_>, request: &Request) {
-        core.do_chores();
-        if self.timers_due.load(Relaxed) {
+        core.transmit(false);
+        // Sending what had gathered may be all that the request needed.
+        if request.is_pending() || self.are_timers_due() {
             self.set_profile_time(&mut core);
             self.poll(&mut core);
-        // Sending what had gathered may be all that the request needed.
-        } else if request.is_pending()
-            && let Some(found) = core.read_queues(0)
-        {
-            return self.handle_found(core, found);
         }
         self.unlock(core);
     }
 
-    #[inline(never)]
-    fn handle_found(&self, mut core: Locked<'_>, found: (usize, usize)) {
-        self.set_profile_time(&mut core);
-        core.handle_found(found);
-        self.unlock(core);
+    fn are_timers_due(&self) -> bool {
+        self.timers_due.load(Relaxed) != 0
     }
 
     /// Moves the clock on if that is due, and runs a few timers. Returns whether more are due.
@@ -217,17 +268,17 @@ impl Shared {
             core.tick(elapsed);
         }
         let are_more_due = core.run_timers();
-        self.timers_due.store(are_more_due, Relaxed);
+        self.timers_due.store(are_more_due.into(), Relaxed);
         are_more_due
     }
 
-    /// The progress thread's turn. It never waits for the lock. It steps in when the owner does
-    /// not poll, or too seldom to keep up with the timers.
-    pub fn attend(&self) -> Activity {
-        if self.polled.swap(false, Relaxed) && !self.timers_due.load(Relaxed) {
+    /// The progress thread's turn, which never waits for the lock. The thread polls if the owner
+    /// does not, or too seldom to keep up with the timers.
+    pub fn visit(&self) -> Activity {
+        if self.polled.swap(false, Relaxed) && !self.are_timers_due() {
             let is_due = self.last_tick.lock().elapsed() >= TICK;
-            self.timers_due.fetch_or(is_due, Relaxed);
-            return Activity::Attended;
+            self.timers_due.fetch_or(is_due.into(), Relaxed);
+            return Activity::OwnerPolls;
         }
         // A panic has closed this engine. The timeouts of all others rest on the thread.
         catch_unwind(AssertUnwindSafe(|| self.stand_in())).unwrap_or(Activity::Idle)
@@ -237,7 +288,7 @@ impl Shared {
         let mut activity = Activity::Idle;
         for _ in 0..ROUNDS_PER_TURN {
             let Some(mut core) = self.core.try_lock().map(Locked) else {
-                return activity.max(Activity::Attended);
+                return activity.max(Activity::OwnerPolls);
             };
             self.set_profile_time(&mut core);
             let traffic = core.traffic();

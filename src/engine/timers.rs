@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::closing::closed_for;
 use super::core::Core;
-use super::inquest;
+use super::dead_peers;
 use super::route::Peer;
 use crate::error::Error;
 use crate::fabric::Fabric;
@@ -83,7 +83,7 @@ impl<F: Fabric> Core<F> {
     fn run_timers_of(&mut self, id: PeerId) {
         let (network, common) = (&mut self.network, &mut self.common);
         let peer = &mut self.peers.table[id];
-        let is_gone = inquest::look_into(network, peer, common);
+        let is_gone = dead_peers::probe(network, peer, common);
         if network.rails.capabilities.writes_share_a_queue
             && peer.route.write_bytes > 0
             && (is_gone || (peer.is_over() && peer.liveness.silence(common.now) >= JAM_TIME))
@@ -94,9 +94,9 @@ impl<F: Fabric> Core<F> {
             self.begin_shutdown(&error);
             return self.finish_shutdown();
         } else if is_gone {
-            inquest::fence(network, peer, common);
+            dead_peers::fence(network, peer, common);
         }
-        peer.handle_timer(inquest::seeks_proof(peer), common);
+        peer.handle_timer(dead_peers::seeks_proof(peer), common);
         self.transmitter.serve(network, peer, common);
         if peer.is_finished(common.now) && peer.route.in_flight == 0 {
             // The address of a peer with abandoned operations must stay.

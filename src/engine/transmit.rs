@@ -35,12 +35,40 @@ impl Transmitter {
         !self.ready.is_empty()
     }
 
+    /// 0 unless a peer or a copy waits to be posted.
+    #[inline(always)]
+    pub fn backlog(&self) -> usize {
+        self.ready.len() | self.copies.waiting()
+    }
+
     /// Queues the peer if it has something to send.
-    #[inline]
+    #[inline(always)]
     pub fn list(&mut self, peer: &mut Peer) {
-        if (peer.has_output() || peer.route.holds_packets()) && !peer.route.is_listed {
-            peer.route.is_listed = true;
+        if peer.has_output() || peer.route.holds_packets() {
+            self.enlist_apart(peer);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn enlist_apart(&mut self, peer: &mut Peer) {
+        self.enlist(peer);
+    }
+
+    /// Queues a peer that has something to send.
+    #[inline(always)]
+    pub fn enlist(&mut self, peer: &mut Peer) {
+        if !std::mem::replace(&mut peer.route.is_listed, true) {
             self.ready.push_back(peer.id());
+        }
+    }
+
+    /// Spares the next call a look at a peer that has sent everything, if it was queued last.
+    #[inline(always)]
+    pub fn unlist(&mut self, peer: &mut Peer) {
+        if peer.route.is_listed && self.ready.back() == Some(&peer.id()) {
+            self.ready.pop_back();
+            peer.route.is_listed = false;
         }
     }
 
@@ -74,6 +102,7 @@ impl Transmitter {
     }
 
     /// Gives the provider what it will take for one peer, now.
+    #[cold]
     #[inline(never)]
     pub fn serve<F: Fabric>(
         &mut self,

@@ -5,10 +5,12 @@ use arrayvec::ArrayVec;
 use super::network::{Network, local, remote, source_bytes};
 use super::operations::Purpose;
 use super::packets;
-use super::route::{Peer, next_rail};
+use super::route::Peer;
 use crate::error::Result;
-use crate::fabric::{Capabilities, Fabric, MAX_WRITE_PARTS, Operation, Posted, Signal};
-use crate::protocol::{Common, Id, PostedWrite, SenderKey, Write, WriteLimits};
+use crate::fabric::{
+    Capabilities, Fabric, Local, MAX_WRITE_PARTS, Operation, PeerAddress, Posted, Remote, Signal,
+};
+use crate::protocol::{Common, Id, PostedWrite, SenderKey, Span, Target, Write, WriteLimits};
 
 /// How many of the longest pieces one peer may have under way on each rail.
 const PIECES_IN_FLIGHT: usize = 4;
@@ -52,7 +54,7 @@ pub(super) fn post_all<F: Fabric>(
             peer.outbox.writing.pop_front();
             continue;
         };
-        if peer.route.in_flight > 0 && !has_room(network, peer) {
+        if !has_room(network, peer) {
             break;
         }
         if post(network, peer, (entry, write), common)? == Posted::Later {
@@ -63,8 +65,11 @@ pub(super) fn post_all<F: Fabric>(
     Ok(Posted::Yes)
 }
 
-#[inline]
-fn has_room<F: Fabric>(network: &Network<F>, peer: &Peer) -> bool {
+#[inline(always)]
+pub(super) fn has_room<F: Fabric>(network: &Network<F>, peer: &Peer) -> bool {
+    if peer.route.in_flight == 0 {
+        return true;
+    }
     let terms = &peer.outbox.terms;
     // A provider with short writes would be starved by a bound of a few pieces.
     let most_bytes = PIECES_IN_FLIGHT * terms.rails * terms.writes.longest.max(1 << 20);
@@ -79,61 +84,103 @@ fn post<F: Fabric>(
     common: &mut Common,
 ) -> Result<Posted> {
     let (rail, sender) = (peer.route.write_rail, &mut peer.channels.senders[entry]);
-    let (to, (source, target)) = (peer.route.addresses[rail], sender.piece(0, &write, rail));
-    let injects = write.len <= network.rails.capabilities.inject_size
-        && (write.signalled && write.messages == 1 && !source.on_device);
-    let endpoint = &mut network.rails.endpoints[rail];
+    let first = sender.piece(0, &write, rail);
+    let injects = write.signalled && write.messages == 1 && can_inject(network, first.0);
+    let to = (peer.route.addresses[rail], rail);
     let posted = if injects {
-        // SAFETY: the send is open and from host memory, and an injection keeps no reference.
-        unsafe {
-            endpoint.post(Operation::InjectWrite {
-                to,
-                bytes: source_bytes(source),
-                target: remote(target),
-                data: write.data.0,
-            })
-        }
+        inject(network, to, first, write)
     } else {
-        let mut parts = ArrayVec::<_, MAX_WRITE_PARTS>::new();
-        parts.push((local(source, rail, common), remote(target)));
-        for message in 1..write.messages {
-            let (source, target) = sender.piece(message, &write, rail);
-            parts.push((local(source, rail, common), remote(target)));
-        }
-        let operation = Operation::Write {
+        let pieces = (0..write.messages).map(|message| sender.piece(message, &write, rail));
+        let parts = pieces.map(|(source, target)| (local(source, rail, common), remote(target)));
+        start(
+            network,
             to,
-            parts: &parts,
-            signal: if write.signalled {
-                Signal::Data(write.data.0)
-            } else {
-                Signal::Delivery
-            },
-            context: network.operations.next_context(),
-        };
-        // SAFETY: the write becomes a part of each send, which holds its region until then.
-        unsafe { endpoint.post(operation) }
+            &ArrayVec::<_, MAX_WRITE_PARTS>::from_iter(parts),
+            write,
+        )
     };
     if posted? == Posted::Later {
         return Ok(Posted::Later);
     }
     let posted = sender.handle_write_posted(write, &mut peer.outbox, common);
-    peer.route.write_rail = next_rail(rail, peer.outbox.terms.rails);
-    common.stats.writes_posted += 1;
-    network.traffic += 1;
-    if injects {
-        (peer.channels).handle_write_end((entry, &posted), &mut peer.outbox, common);
-    } else {
-        network
-            .operations
-            .start(Purpose::Write(peer.id(), entry, posted));
-        network.count_posted(&mut peer.route);
-        peer.route.write_bytes += posted.bytes();
+    count_posted(network, peer, common);
+    match injects {
+        true => (peer.channels).handle_write_end((entry, &posted), &mut peer.outbox, common),
+        false => await_end(network, peer, (entry, posted)),
     }
     match write.signalled {
         true => peer.liveness.handle_sent(rail, common.now),
         false => note_unnoticed(network, peer, (rail, write.len), common)?,
     }
     Ok(Posted::Yes)
+}
+
+#[inline(always)]
+pub(super) fn can_inject<F: Fabric>(network: &Network<F>, source: Span) -> bool {
+    source.len <= network.rails.capabilities.inject_size && !source.on_device
+}
+
+/// Posts a write for which [`can_inject`] holds. It has no completion.
+#[inline(always)]
+pub(super) fn inject<F: Fabric>(
+    network: &mut Network<F>,
+    (to, rail): (PeerAddress, usize),
+    (source, target): (Span, Target),
+    write: Write,
+) -> Result<Posted> {
+    // SAFETY: the source is checked host memory, and an injection keeps no reference to it.
+    unsafe {
+        network.rails.endpoints[rail].post(Operation::InjectWrite {
+            to,
+            bytes: source_bytes(source),
+            target: remote(target),
+            data: write.data.0,
+        })
+    }
+}
+
+/// Posts any other write. If the provider takes it, [`await_end`] must follow.
+#[inline(always)]
+pub(super) fn start<F: Fabric>(
+    network: &mut Network<F>,
+    (to, rail): (PeerAddress, usize),
+    parts: &[(Local, Remote)],
+    write: Write,
+) -> Result<Posted> {
+    let operation = Operation::Write {
+        to,
+        parts,
+        signal: match write.signalled {
+            true => Signal::Data(write.data.0),
+            false => Signal::Delivery,
+        },
+        context: network.operations.next_context(),
+    };
+    // SAFETY: the write becomes a part of each send, which holds its region until then.
+    unsafe { network.rails.endpoints[rail].post(operation) }
+}
+
+#[inline(always)]
+pub(super) fn await_end<F: Fabric>(
+    network: &mut Network<F>,
+    peer: &mut Peer,
+    (entry, posted): (Id<SenderKey>, PostedWrite),
+) {
+    (network.operations).start(Purpose::Write(peer.id(), entry, posted));
+    network.count_posted(&mut peer.route);
+    peer.route.write_bytes += posted.bytes();
+}
+
+/// Passes the turn to the next rail.
+#[inline(always)]
+pub(super) fn count_posted<F: Fabric>(
+    network: &mut Network<F>,
+    peer: &mut Peer,
+    common: &mut Common,
+) {
+    peer.route.write_rail = peer.route.rail_after(peer.route.write_rail);
+    common.stats.writes_posted += 1;
+    network.traffic += 1;
 }
 
 /// A write without CQ data shows the peer no life, while it may hold up heartbeats for long. So

@@ -13,8 +13,8 @@ use super::device::Device;
 use super::efa::{self, Tickets};
 use super::failure::{closed, failed};
 use super::interface::{
-    Capabilities, Completion, Context, Fabric, Local, MAX_WRITE_PARTS, MemoryKind, Operation,
-    PeerAddress, Posted, Registrar, Registration, Remote, Rights, Signal, Suspect,
+    Capabilities, Completion, Context, Fabric, Found, Local, MAX_WRITE_PARTS, MemoryKind,
+    Operation, PeerAddress, Posted, Registrar, Registration, Remote, Rights, Signal, Suspect,
 };
 use super::limits::require_descriptors;
 use super::objects::Objects;
@@ -32,9 +32,11 @@ pub(crate) struct Endpoint {
     addresses: Addresses,
     capabilities: Capabilities,
     /// On `efa` only.
-    tickets: Option<Tickets>,
-    /// Whether operations must go through [`Endpoint::post_guarded`].
-    is_guarded: bool,
+    tickets: Option<Box<Tickets>>,
+    /// The endpoint of `objects`, unless operations must go through [`Endpoint::post_guarded`].
+    unguarded: Option<Part<sys::fid_ep>>,
+    /// The completion queue of `objects`.
+    queue: Option<Part<sys::fid_cq>>,
     /// `FI_RX_CQ_DATA`.
     writes_use_receives: bool,
     /// The process that opened it.
@@ -43,6 +45,13 @@ pub(crate) struct Endpoint {
     batch: Batch,
     failure: Option<Completion>,
 }
+
+/// One of the [`Objects`], at hand for the data path.
+#[derive(Clone, Copy)]
+struct Part<T>(NonNull<T>);
+
+// SAFETY: as for `Objects`, which it is a part of.
+unsafe impl<T> Send for Part<T> {}
 
 struct Batch([sys::fi_cq_data_entry; BATCH]);
 
@@ -63,9 +72,11 @@ impl Endpoint {
                 );
             });
         }
-        let tickets = provider.is_efa_protocol().then(Tickets::default);
+        let tickets = provider.is_efa_protocol().then(Box::default);
         let mut this = Self {
-            is_guarded: tickets.is_some() || addresses.watches_owners(),
+            unguarded: (NonNull::new(objects.endpoint).map(Part))
+                .filter(|_| tickets.is_none() && !addresses.watches_owners()),
+            queue: NonNull::new(objects.queue).map(Part),
             addresses,
             capabilities: provider.capabilities(objects.reported()),
             tickets,
@@ -114,13 +125,14 @@ impl Endpoint {
         })
     }
 
-    /// Posts on a provider whose faults take some bookkeeping.
+    /// Posts on a provider whose faults take some bookkeeping, or fails on a closed endpoint.
     ///
     /// # Safety
     /// As for [`Fabric::post`].
+    #[cold]
     #[inline(never)]
-    unsafe fn post_guarded(&mut self, mut operation: Operation<'_>) -> Result<Posted> {
-        let mut ticket = None;
+    unsafe fn post_guarded(&mut self, operation: &mut Operation<'_>) -> Result<Posted> {
+        let (endpoint, mut ticket) = (self.objects.as_ref().ok_or_else(closed)?.endpoint, None);
         if let Some((peer, context)) = operation.transmission() {
             if self.addresses.would_hang(peer) {
                 return Ok(Posted::Later);
@@ -131,7 +143,7 @@ impl Endpoint {
             }
         }
         // SAFETY: the caller's promise. `efa` only hands a context back, so a ticket will do.
-        let posted = unsafe { self.post_directly(operation) };
+        let posted = unsafe { self.post_directly(endpoint, *operation) };
         if let (Some(tickets), Some(ticket)) = (&mut self.tickets, ticket)
             && !matches!(posted, Ok(Posted::Yes))
         {
@@ -141,11 +153,13 @@ impl Endpoint {
     }
 
     /// # Safety
-    /// As for [`Fabric::post`].
+    /// As for [`Fabric::post`], and `endpoint` is that of `objects`.
     #[inline(always)]
-    unsafe fn post_directly(&mut self, operation: Operation<'_>) -> Result<Posted> {
-        let objects = self.objects.as_ref().ok_or_else(closed)?;
-        let endpoint = objects.endpoint;
+    unsafe fn post_directly(
+        &mut self,
+        endpoint: *mut sys::fid_ep,
+        operation: Operation<'_>,
+    ) -> Result<Posted> {
         // SAFETY: the endpoint is open, and the caller vouches for the memory and the context.
         let (call, result) = unsafe {
             match operation {
@@ -227,8 +241,30 @@ impl Endpoint {
         };
         match result {
             0 => Ok(Posted::Yes),
-            AGAIN => Ok(Posted::Later),
-            _ => Err(failed(&objects.provider, call, result as c_int)),
+            _ => self.refusal(call, result).map_or(Ok(Posted::Later), Err),
+        }
+    }
+
+    /// The error of a post that the provider has not taken, unless it may later.
+    #[cold]
+    fn refusal(&self, call: &str, result: isize) -> Option<Error> {
+        let objects = self.objects.as_ref().filter(|_| result != AGAIN)?;
+        Some(failed(&objects.provider, call, result as c_int))
+    }
+
+    /// Puts the contexts back into the first `count` entries. A repeated one gets none.
+    #[cold]
+    #[inline(never)]
+    fn redeem_tickets(&mut self, count: usize) {
+        for index in 0..count.min(BATCH) {
+            if let Some(mut done @ Completion::Done { .. }) = self.decode(&self.batch.0[index])
+                && let Some(tickets) = &mut self.tickets
+            {
+                self.batch.0[index].op_context = match (tickets.translate(&mut done), done) {
+                    (true, Completion::Done { context, .. }) => context.as_ptr().cast(),
+                    _ => std::ptr::null_mut(),
+                };
+            }
         }
     }
 
@@ -238,6 +274,10 @@ impl Endpoint {
         let objects = self.objects.as_ref();
         self.failure =
             objects.and_then(|it| queue::read_failure(it, result, self.writes_use_receives));
+        if let Some(tickets) = &mut self.tickets {
+            self.failure.take_if(|failure| !tickets.translate(failure));
+        }
+        (self.batch.0[0].op_context, self.batch.0[0].flags) = (std::ptr::null_mut(), 0);
         usize::from(self.failure.is_some())
     }
 
@@ -248,7 +288,7 @@ impl Endpoint {
         // From 2.5 it waits only for the acknowledgements of emulated operations.
         let waits = self.objects.as_ref().map(Objects::reported);
         let waits = waits.is_some_and(|it| it.version < (2, 5) || it.emulates_writes);
-        while waits && self.tickets.as_ref().is_some_and(Tickets::any_under_way) {
+        while waits && self.tickets.as_deref().is_some_and(Tickets::any_under_way) {
             if start.elapsed() > efa::FLUSH_TIME {
                 return true;
             }
@@ -386,34 +426,45 @@ impl Fabric for Endpoint {
     unsafe fn post(&mut self, operation: Operation<'_>) -> Result<Posted> {
         // SAFETY: the caller's promise.
         unsafe {
-            match self.is_guarded {
-                false => self.post_directly(operation),
-                true => self.post_guarded(operation),
+            match self.unguarded {
+                Some(Part(endpoint)) => self.post_directly(endpoint.as_ptr(), operation),
+                // A copy, so that only this arm needs the operation in memory.
+                None => match self.post_guarded(&mut { operation }) {
+                    Ok(Posted::Yes) => Ok(Posted::Yes),
+                    Ok(Posted::Later) => Ok(Posted::Later),
+                    Err(error) => Err(error),
+                },
             }
         }
     }
 
     #[inline(always)]
-    fn read_queue(&mut self) -> usize {
-        let Some(objects) = &self.objects else {
-            return 0;
-        };
-        // SAFETY: the queue is open, and has entries of this format.
-        match unsafe { sys::fi_cq_read(objects.queue, self.batch.0.as_mut_ptr().cast(), BATCH) } {
-            AGAIN => 0,
-            count @ 0.. => count as usize,
-            result => self.read_failure(result),
+    fn read_queue(&mut self) -> Found {
+        let entries = self.batch.0.as_mut_ptr().cast();
+        self.queue.map_or(Found::NOTHING, |Part(queue)| {
+            // SAFETY: the queue is open, and has entries of this format.
+            Found(unsafe { sys::fi_cq_read(queue.as_ptr(), entries, BATCH) })
+        })
+    }
+
+    #[inline(always)]
+    fn count_entries(&mut self, Found(result): Found) -> usize {
+        match result {
+            count @ 1.. => {
+                if self.tickets.is_some() {
+                    self.redeem_tickets(count as usize);
+                }
+                count as usize
+            }
+            0 | AGAIN => 0,
+            _ => self.read_failure(result),
         }
     }
 
     #[inline(always)]
     fn completion(&mut self, index: usize) -> Option<Completion> {
-        let mut completion = match self.failure.is_some() {
-            true => self.failure.take()?,
-            false => self.decode(&self.batch.0[index % BATCH])?,
-        };
-        let is_news = (self.tickets.as_mut()).is_none_or(|it| it.translate(&mut completion));
-        is_news.then_some(completion)
+        // A failure stands behind an empty entry.
+        (self.decode(&self.batch.0[index % BATCH])).or_else(|| self.failure.take())
     }
 
     fn poll_events(&mut self, completions: &mut Vec<Completion>) {
@@ -434,12 +485,15 @@ impl Fabric for Endpoint {
     }
 
     fn close(&mut self) -> Result<()> {
+        self.unguarded = None;
         // A forked child shares the parent's sockets and queues, and must leave them alone.
         if self.owner != std::process::id() {
+            self.queue = None;
             mem::forget(self.objects.take());
         }
         self.drain();
         let would_wait = self.close_would_wait();
+        self.queue = None;
         match self.objects.take() {
             Some(mut objects) if would_wait => objects.abandon(),
             Some(objects) => self.addresses.close(objects),

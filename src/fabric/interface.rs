@@ -205,6 +205,8 @@ impl Operation<'_> {
 /// Whether the provider took an operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
+// As wide as an error, so that a `Result` of it travels in two registers.
+#[repr(usize)]
 pub(crate) enum Posted {
     Yes,
     /// `-FI_EAGAIN`: poll, then try again.
@@ -266,6 +268,14 @@ pub(crate) trait Registrar: Send + Sync {
     ) -> Result<Registration>;
 }
 
+/// What a read of the completion queue returned, as `fi_cq_read` would put it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Found(pub(super) isize);
+
+impl Found {
+    pub const NOTHING: Self = Self(-(libc::EAGAIN as isize));
+}
+
 /// One reliable, unconnected endpoint that promises no ordering. The caller serialises calls.
 ///
 /// No method logs, so the caller may hold a lock.
@@ -320,16 +330,21 @@ pub(crate) trait Fabric: Send {
     /// until the operation's completion is polled or the endpoint is closed.
     unsafe fn post(&mut self, operation: Operation<'_>) -> Result<Posted>;
 
-    /// Drives the provider once, and returns how many entries it has read from the completion
-    /// queue. Each must be taken with [`Fabric::completion`], in order, before the next call.
-    fn read_queue(&mut self) -> usize;
+    /// Drives the provider once, and reads its completion queue. Anything but [`Found::NOTHING`]
+    /// must go to [`Fabric::count_entries`].
+    fn read_queue(&mut self) -> Found;
+
+    /// How many entries the last read gave. Each must be taken with [`Fabric::completion`], in
+    /// order, before the next read.
+    fn count_entries(&mut self, found: Found) -> usize;
 
     /// `None` for an entry that means nothing to us.
     fn completion(&mut self, index: usize) -> Option<Completion>;
 
     /// Drives the provider once and appends a batch of completions.
     fn poll(&mut self, completions: &mut Vec<Completion>) {
-        completions.extend((0..self.read_queue()).filter_map(|index| self.completion(index)));
+        let found = self.read_queue();
+        completions.extend((0..self.count_entries(found)).filter_map(|at| self.completion(at)));
     }
 
     /// Appends the failures that the provider reports apart from its completions, which belong

@@ -37,8 +37,10 @@ pub(super) enum Shortage {
 impl Shortage {
     /// If fewer than `count` descriptors can be opened.
     pub fn of_descriptors(count: usize) -> Option<Self> {
-        let opened: Result<Vec<_>, _> = (0..count).map(|_| File::open("/dev/null")).collect();
-        match opened.err()?.raw_os_error()? {
+        // The last is not collected, so the engine's regular check for one allocates nothing.
+        let open = || File::open("/dev/null");
+        let others: Result<Vec<_>, _> = (1..count).map(|_| open()).collect();
+        match others.and_then(|_held| open()).err()?.raw_os_error()? {
             libc::EMFILE => soft_limit(libc::RLIMIT_NOFILE as _).map(Self::Descriptors),
             libc::ENFILE => Some(Self::Files),
             _ => None,

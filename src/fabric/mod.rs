@@ -54,8 +54,8 @@ pub(crate) use endpoint::Endpoint;
 pub use info::libfabric_version;
 pub use interface::{Access, MemoryKind};
 pub(crate) use interface::{
-    Capabilities, Completion, Context, Descriptor, Fabric, Local, MAX_WRITE_PARTS, Operation,
-    PeerAddress, Posted, Registrar, Registration, Remote, Rights, Signal, Suspect,
+    Capabilities, Completion, Context, Descriptor, Fabric, Found, Local, MAX_WRITE_PARTS,
+    Operation, PeerAddress, Posted, Registrar, Registration, Remote, Rights, Signal, Suspect,
 };
 #[cfg(feature = "nccl")]
 pub(crate) use platform::{EFA_FORK_SAFE, TCP_SMALL_BUFFERS};

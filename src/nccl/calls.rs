@@ -39,7 +39,12 @@ impl Size for c_int {
 
 #[inline(always)]
 fn required<T>(pointer: *mut T, name: &str) -> Result<NonNull<T>> {
-    NonNull::new(pointer).ok_or_else(|| misuse(format!("the argument {name} is null")))
+    NonNull::new(pointer).ok_or_else(|| null_argument(name))
+}
+
+#[cold]
+fn null_argument(name: &str) -> crate::Error {
+    misuse(format!("the argument {name} is null"))
 }
 
 /// Sets an output to `initial`, and returns it for the real value.
@@ -89,9 +94,7 @@ unsafe fn spans<'a, S: Size + 'a>(
 ) -> Result<impl ExactSizeIterator<Item = Span> + Clone + 'a> {
     let len = count as usize;
     if !(1..=MAX_GROUP).contains(&len) {
-        return Err(misuse(format!(
-            "a receive has 1 to {MAX_GROUP} buffers, not {count}"
-        )));
+        return Err(wrong_count(count));
     }
     // SAFETY: the caller's promise.
     let (data, sizes, tags, handles) = unsafe {
@@ -108,6 +111,13 @@ unsafe fn spans<'a, S: Size + 'a>(
         tag: tags[index],
         handle: handles[index],
     }))
+}
+
+#[cold]
+fn wrong_count(count: c_int) -> crate::Error {
+    misuse(format!(
+        "a receive has 1 to {MAX_GROUP} buffers, not {count}"
+    ))
 }
 
 /// # Safety
@@ -340,15 +350,16 @@ pub(super) unsafe extern "C" fn dereg_mr(comm: Opaque, handle: Opaque) -> Code {
 
 /// # Safety
 /// The contract.
-pub(super) unsafe extern "C" fn isend<S: Size>(
+#[cold]
+#[inline(never)]
+pub(super) unsafe extern "C" fn isend(
     comm: Opaque,
     data: Opaque,
-    len: S,
+    len: usize,
     tag: c_int,
     handle: Opaque,
     request: Slot,
 ) -> Code {
-    let len = len.widen();
     let span = Span {
         data,
         len,
@@ -364,6 +375,8 @@ pub(super) unsafe extern "C" fn isend<S: Size>(
 ///
 /// # Safety
 /// The contract.
+#[cold]
+#[inline(never)]
 pub(super) unsafe extern "C" fn irecv<S: Size>(
     comm: Opaque,
     count: c_int,
@@ -402,6 +415,8 @@ pub(super) unsafe extern "C" fn iflush(
 
 /// # Safety
 /// The contract.
+#[cold]
+#[inline(never)]
 pub(super) unsafe extern "C" fn test(request: Opaque, done: *mut c_int, sizes: *mut c_int) -> Code {
     let report = |index, size| {
         if !sizes.is_null() {
@@ -412,7 +427,8 @@ pub(super) unsafe extern "C" fn test(request: Opaque, done: *mut c_int, sizes: *
     // SAFETY: by the contract the request is one that an open comm has handed out.
     guard(|| unsafe {
         let done = output(done, "done", 0)?;
-        if Comm::test(required(request.cast(), "request")?.as_ref(), report)? {
+        let request = required(request.cast(), "request")?.as_ref();
+        if Comm::of(request).test(request, report)? {
             *done = 1;
         }
         Ok(())

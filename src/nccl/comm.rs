@@ -46,16 +46,17 @@ pub(super) struct Span {
 }
 
 impl Span {
-    #[inline]
-    fn range(self) -> Result<Range> {
-        if self.len > MAX_MESSAGE_LEN {
-            return Err(too_long(self.len));
-        }
-        Ok(Range {
+    #[inline(always)]
+    fn to_range(self) -> Option<Range> {
+        (self.len <= MAX_MESSAGE_LEN).then_some(Range {
             region: RegionId::from_bits(self.handle.addr() as u64),
             address: self.data.addr(),
             len: self.len,
         })
+    }
+
+    fn range(self) -> Result<Range> {
+        self.to_range().ok_or_else(|| too_long(self.len))
     }
 }
 
@@ -114,17 +115,21 @@ impl Comm {
     }
 
     /// Turns the outcome of a data call into NCCL's request pointer.
-    #[inline]
+    #[inline(always)]
     fn hand_out(&self, outcome: Result<NonNull<Request>>) -> Result<Opaque, Logged> {
         match outcome {
-            Ok(request) => {
-                // SAFETY: the request has just been opened.
-                let owner = &unsafe { request.as_ref() }.owner;
-                owner.store(ptr::from_ref(self).cast_mut().cast(), Relaxed);
-                Ok(request.as_ptr().cast())
-            }
+            Ok(request) => Ok(self.own(request)),
             Err(error) => self.refuse(error),
         }
+    }
+
+    /// Takes a request that has just been opened.
+    #[inline(always)]
+    fn own(&self, request: NonNull<Request>) -> Opaque {
+        // SAFETY: a request lives until it is released.
+        let owner = &unsafe { request.as_ref() }.owner;
+        owner.store(ptr::from_ref(self).cast_mut().cast(), Relaxed);
+        request.as_ptr().cast()
     }
 
     /// A full channel is no error to NCCL: it gets no request, and tries again.
@@ -136,7 +141,15 @@ impl Comm {
         }
     }
 
-    #[inline]
+    /// Sends in the usual case. After `None`, [`Comm::send`] does it or says why not.
+    #[inline(always)]
+    pub fn send_at_once(&self, span: Span) -> Option<Opaque> {
+        let Channel::Send(sender) = &self.channel else {
+            return None;
+        };
+        Some(self.own(sender.send_at_once(span.to_range()?, span.tag as u32)?))
+    }
+
     pub fn send(&self, span: Span) -> Result<Opaque, Logged> {
         self.hand_out(match &self.channel {
             Channel::Send(sender) => span.range().and_then(|it| sender.send(it, span.tag as u32)),
@@ -144,7 +157,15 @@ impl Comm {
         })
     }
 
-    #[inline]
+    /// Posts one buffer in the usual case. After `None`, [`Comm::receive`] does it or says why not.
+    #[inline(always)]
+    pub fn receive_at_once(&self, span: Span) -> Option<Opaque> {
+        let Channel::Receive(receiver) = &self.channel else {
+            return None;
+        };
+        Some(self.own(receiver.recv_at_once(span.to_range()?, span.tag as u32)?))
+    }
+
     pub fn receive(&self, spans: impl ExactSizeIterator<Item = Span>) -> Result<Opaque, Logged> {
         self.hand_out(match &self.channel {
             Channel::Receive(receiver) => {
@@ -160,23 +181,34 @@ impl Comm {
         outcome.map_or(Ok(ptr::null_mut()), |outcome| self.hand_out(outcome))
     }
 
+    /// # Safety
+    /// A comm that is still open has handed the request out, and stays open during `'a`.
+    #[inline(always)]
+    pub unsafe fn of<'a>(request: &Request) -> &'a Self {
+        // SAFETY: the caller's promise, and `own` has stored the comm.
+        unsafe { &*request.owner.load(Relaxed).cast::<Self>() }
+    }
+
+    /// Drives the engine for a pending request. Returns false if that cannot have changed.
+    #[inline(always)]
+    pub fn drive(&self, request: &Request) -> bool {
+        self.engine.drive(request)
+    }
+
+    /// Whether the test of a request that has ended has something to send.
+    #[inline(always)]
+    pub fn holds_back(&self) -> bool {
+        self.engine.holds_back()
+    }
+
     /// Whether a request is done. If so, it gives each buffer's index and size to `report` and
     /// is released. A failed one stays, so that it can be tested again.
-    ///
-    /// # Safety
-    /// A comm that is still open has handed the request out.
-    #[inline]
-    pub unsafe fn test(request: &Request, report: impl Fn(usize, c_int)) -> Result<bool, Logged> {
-        // SAFETY: the caller's promise, and `hand_out` has stored the comm.
-        let comm = unsafe { &*request.owner.load(Relaxed).cast::<Self>() };
-        if !comm
-            .engine
-            .test(request)
-            .map_err(|error| comm.reporter.report(error))?
-        {
+    pub fn test(&self, request: &Request, report: impl Fn(usize, c_int)) -> Result<bool, Logged> {
+        let is_done = self.engine.test(request);
+        if !is_done.map_err(|error| self.reporter.report(error))? {
             return Ok(false);
         } else if !request.is_held() {
-            return Err(comm
+            return Err(self
                 .reporter
                 .report(misuse("a done request was tested again")));
         }

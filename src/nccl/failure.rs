@@ -66,7 +66,7 @@ pub(super) fn guard(body: impl FnOnce() -> Result<(), Logged>) -> Code {
 }
 
 #[cold]
-fn report_panic(panic: &(dyn Any + Send)) -> Code {
+pub(super) fn report_panic(panic: &(dyn Any + Send)) -> Code {
     let text = (panic.downcast_ref::<&str>().copied())
         .or(panic.downcast_ref::<String>().map(String::as_str))
         .unwrap_or("no message");

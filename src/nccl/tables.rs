@@ -1,12 +1,13 @@
 //! The exported tables. Each is the one before, with the slots that its version changed.
 
 use std::ffi::c_int;
+use std::ptr::null_mut;
 
 use super::abi::{
     Accept, Code, CommConfig, Connect, GetProperties, Init, Irecv, Isend, Listen, Logger, Opaque,
     RegMr, Slot, Table,
 };
-use super::calls;
+use super::{at_once, calls};
 
 /// Defines entry points that pass some of their arguments on to a function of `calls`.
 macro_rules! adapters {
@@ -40,13 +41,22 @@ adapters! {
 
     fn accept_v7(listener: Opaque, out: Slot, _: Slot) => calls::accept(listener, out);
 
-    fn isend_v10(
-        comm: Opaque, data: Opaque, len: usize, tag: c_int, handle: Opaque, _: Opaque, out: Slot
-    ) => calls::isend(comm, data, len, tag, handle, out);
-    fn irecv_v10(
+    fn isend_v6(comm: Opaque, data: Opaque, len: c_int, tag: c_int, handle: Opaque, out: Slot)
+        => at_once::isend(comm, data, len as usize, tag, handle, null_mut(), out);
+    fn isend_v9(comm: Opaque, data: Opaque, len: usize, tag: c_int, handle: Opaque, out: Slot)
+        => at_once::isend(comm, data, len, tag, handle, null_mut(), out);
+
+    fn irecv_v6(
+        comm: Opaque, count: c_int, data: Slot, sizes: *mut c_int, tags: *mut c_int,
+        handles: Slot, out: Slot
+    ) => match (count, sizes.as_ref()) {
+        (1, Some(&size)) => irecv_v9(comm, 1, data, &mut (size as usize), tags, handles, out),
+        _ => calls::irecv(comm, count, data, sizes, tags, handles, out),
+    };
+    fn irecv_v9(
         comm: Opaque, count: c_int, data: Slot, sizes: *mut usize, tags: *mut c_int,
-        handles: Slot, _: Slot, out: Slot
-    ) => calls::irecv(comm, count, data, sizes, tags, handles, out);
+        handles: Slot, out: Slot
+    ) => at_once::irecv(comm, count, data, sizes, tags, handles, null_mut(), out);
 }
 
 #[rustfmt::skip]
@@ -61,10 +71,10 @@ const V6: Table = Table {
     reg_mr: RegMr { v6: calls::reg_mr },
     reg_mr_dma_buf: Some(calls::reg_mr_dma_buf),
     dereg_mr: calls::dereg_mr,
-    isend: Isend { v6: calls::isend },
-    irecv: Irecv { v6: calls::irecv },
+    isend: Isend { v6: isend_v6 },
+    irecv: Irecv { v6: irecv_v6 },
     iflush: Some(calls::iflush),
-    test: calls::test,
+    test: at_once::test,
     close_send: calls::close_comm,
     close_recv: calls::close_comm,
     close_listen: calls::close_listen,
@@ -101,15 +111,15 @@ versions! {
     }
     ncclNetPlugin_v9 {
         get_properties: GetProperties { v9: calls::get_properties },
-        isend: Isend { v9: calls::isend },
-        irecv: Irecv { v9: calls::irecv },
+        isend: Isend { v9: isend_v9 },
+        irecv: Irecv { v9: irecv_v9 },
         make_v_device: Some(calls::make_v_device::<4>),
     }
     ncclNetPlugin_v10 {
         init: Init { v10: init_v10 },
         connect: Connect { v10: connect_v10 },
-        isend: Isend { v10: isend_v10 },
-        irecv: Irecv { v10: irecv_v10 },
+        isend: Isend { v10: at_once::isend },
+        irecv: Irecv { v10: at_once::irecv },
     }
     ncclNetPlugin_v11 {
         init: Init { v11: calls::init },

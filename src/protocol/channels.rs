@@ -12,6 +12,9 @@ use super::send_channel::{PostedWrite, SendChannel};
 use super::table::{Id, Table};
 use crate::error::Error;
 
+/// An eager message whose last fragment has come, with its receiver and its buffer.
+pub(crate) type Whole = (Id<ReceiverKey>, Delivery, Vec<u8>);
+
 /// How many channels of each kind give back memory in one call of [`Channels::shrink`].
 const SHRUNK_AT_ONCE: u32 = 8;
 
@@ -173,13 +176,12 @@ impl Channels {
     }
 
     /// Takes a channel's frame, other than `Eager`. Returns a message that the frame made whole.
-    #[inline]
     pub(super) fn handle_frame(
         &mut self,
         frame: Frame<'_>,
         outbox: &mut Outbox,
         common: &mut Common,
-    ) -> Result<Option<(Id<ReceiverKey>, Delivery, Vec<u8>)>, Violation> {
+    ) -> Result<Option<Whole>, Violation> {
         let (sender, receiver) = (Id::from_bits(frame.to), Id::from_bits(frame.to));
         if frame.kind >= kind::ADVERT && self.senders.get(sender).is_some() {
             self.change_sender(sender, outbox, common, |sender, outbox, common| {

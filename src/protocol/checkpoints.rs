@@ -19,7 +19,7 @@ enum Stage {
     Idle,
     /// The previous epoch has ended, and some of its writes have not completed here.
     Draining,
-    /// Its checkpoint is out.
+    /// The checkpoint of the previous epoch is out.
     Asking,
 }
 
@@ -30,7 +30,7 @@ pub(super) struct Outgoing {
     /// Whether a message has gone out in the current epoch.
     used: bool,
     /// Whether the current epoch should end as soon as it can.
-    hurried: bool,
+    should_end: bool,
     stage: Stage,
     /// Writes with CQ data, by the parity of their epoch.
     posted: [u64; 2],
@@ -42,7 +42,7 @@ impl Default for Outgoing {
         Self {
             epoch: 1,
             used: false,
-            hurried: false,
+            should_end: false,
             stage: Stage::Idle,
             posted: [0; 2],
             completed: [0; 2],
@@ -86,8 +86,8 @@ impl Outgoing {
     }
 
     /// Asks for all that has gone out so far to be confirmed.
-    pub fn hurry(&mut self) {
-        self.hurried = self.used;
+    pub fn end_epoch_soon(&mut self) {
+        self.should_end = self.used;
     }
 
     pub fn handle_confirm(&mut self) -> Result<(), Violation> {
@@ -100,8 +100,8 @@ impl Outgoing {
 
     /// The checkpoint to send now, if any.
     pub fn poll(&mut self) -> Option<Checkpoint> {
-        if self.stage == Stage::Idle && self.hurried {
-            (self.stage, self.used, self.hurried) = (Stage::Draining, false, false);
+        if self.stage == Stage::Idle && self.should_end {
+            (self.stage, self.used, self.should_end) = (Stage::Draining, false, false);
             self.epoch += 1;
         }
         let previous = parity(self.epoch - 1);
@@ -180,7 +180,7 @@ mod tests {
             parity(ours.epoch())
         };
         let lost = write(&mut ours);
-        ours.hurry();
+        ours.end_epoch_soon();
         let (checkpoint, now) = (ours.poll().unwrap(), Duration::from_secs(1));
         assert_eq!(theirs.handle_checkpoint(checkpoint, now), Ok(false));
         (0..5).for_each(|_| assert!(!theirs.handle_write(write(&mut ours), 2 * now)));

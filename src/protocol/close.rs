@@ -164,7 +164,7 @@ impl Users {
                     it.abort(&error, outbox, common);
                 },
             );
-            peer.hurry(common);
+            peer.resume_aborts(common);
         }
         for (id, _) in &self.receivers {
             let peer = &mut peers.table[id.peer];
@@ -176,7 +176,7 @@ impl Users {
                     it.revoke(Reason::plain(Reason::CLOSED), &error, outbox, common);
                 },
             );
-            peer.hurry(common);
+            peer.resume_aborts(common);
         }
     }
 

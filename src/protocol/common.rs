@@ -108,6 +108,14 @@ impl Common {
         (self.timers.peek()).is_some_and(|&Reverse((time, _))| time <= self.now)
     }
 
+    /// Notes a send in the profile, if there is one.
+    #[inline(always)]
+    pub fn count_send(&mut self, len: usize) {
+        if let Some(profile) = &mut self.profile {
+            profile.count_send(len);
+        }
+    }
+
     pub fn warn(&mut self, error: &Error) {
         self.notices.push(Notice::Warning(error.clone()));
     }

@@ -201,7 +201,7 @@ impl<'a> Frame<'a> {
         })
     }
 
-    /// Whether it starts an eager message.
+    /// Whether the frame starts an eager message.
     #[inline]
     pub fn is_eager(self) -> bool {
         self.kind == kind::EAGER
@@ -221,6 +221,25 @@ impl<'a> Frame<'a> {
     {
         T::ref_from_prefix(self.body).map_err(|_| MALFORMED)
     }
+}
+
+/// The start of an eager message, and all of its payload.
+pub(super) type WholeEager<'a> = (&'a Eager, &'a [u8]);
+
+/// Splits off a first frame that holds a whole eager message. Returns the receiver's id, the
+/// message, and the other frames.
+#[inline(always)]
+pub(super) fn take_whole_eager(frames: &[u8]) -> Option<(u64, WholeEager<'_>, &[u8])> {
+    let (header, body) = FrameHeader::ref_from_prefix(frames).ok()?;
+    let (start, rest) = Eager::ref_from_prefix(body).ok()?;
+    let len = u64::from(start.len.get());
+    let whole = (len + size_of::<Eager>() as u64) << 8 | u64::from(kind::EAGER);
+    let (payload, rest) = rest.split_at_checked(len as usize)?;
+    (u64::from(header.kind_and_len.get()) == whole).then_some((
+        header.to.get(),
+        (start, payload),
+        rest,
+    ))
 }
 
 /// Writes the start of a frame into `room`: the header, and the fixed part of a body that has

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::frame::{Frame, FrameHeader};
 use super::limits::{CONTROL_PACKET_SIZE, MAX_WINDOW};
@@ -75,12 +75,15 @@ fn local() -> Local {
     }
 }
 
-/// Ends an eager message as the engine does, and checks that it fits its buffer.
-fn deliver(receiver: &RecvChannel, (delivery, payload): (Delivery, &[u8]), common: &mut Common) {
-    let Delivery { request, target } = delivery;
+fn check_copy(payload: &[u8], target: Span) {
     assert_eq!(payload.len(), target.len);
     assert!(target.len == 0 || (target.address == MEMORY.0 && target.len <= MEMORY.1));
-    receiver.finish(request, target.region, common);
+}
+
+/// Ends an eager message as the engine does.
+fn deliver(receiver: &RecvChannel, (delivery, payload): (Delivery, &[u8]), common: &mut Common) {
+    check_copy(payload, delivery.target);
+    receiver.finish(delivery.request, delivery.target.region, common);
 }
 
 impl Victim {
@@ -152,23 +155,33 @@ impl Victim {
         let common = &mut self.common;
         let packet = match *transit {
             Transit::Write(data, len) => {
-                return drop(self.peers.handle_write((data, len), 0, common));
+                self.peers.handle_write((data, len), 0, common);
+                return;
             }
             Transit::Packet(ref packet) => packet,
         };
-        let Some((peer, frames)) = self.peers.handle_packet(packet, 0, common) else {
+        let in_order = self.peers.handle_packet_in_order(packet, 0, common);
+        let (id, frames) = in_order.map(|(peer, frames)| (peer.id(), frames)).unzip();
+        let other = || Some(self.peers.handle_other_packet(packet, 0, common)?.id());
+        let Some(id) = id.or_else(other) else {
             return;
         };
+        let (peer, frames) = (&mut self.peers.table[id], frames.unwrap_or_default());
         let mut next = Some(frames.to_vec());
         while let Some(frames) = next {
-            let mut frames = &frames[..];
+            let mut frames = peer
+                .meet_at_once(&frames, check_copy, common)
+                .unwrap_or(&frames);
             while !frames.is_empty() && peer.is_open() {
                 let outcome = Frame::take(&mut frames).and_then(|frame| {
                     self.kinds_seen |= 1 << (frame.kind % 32);
                     self.frames_seen += 1;
-                    if frame.is_eager() {
-                        let arrival = peer.handle_eager(frame, common)?;
-                        arrival.map(|it| deliver(it.receiver, (it.delivery, it.payload), common));
+                    if let Some(outcome) = peer.handle_advert(frame, common) {
+                        outcome?;
+                    } else if frame.is_eager() {
+                        if let Some(it) = peer.handle_eager(frame, common)? {
+                            deliver(it.receiver, (it.delivery, it.payload), common);
+                        }
                     } else if let Some((entry, delivery, bytes)) =
                         peer.handle_frame(frame, common)?
                     {
@@ -217,7 +230,7 @@ impl Victim {
     /// A span, its tag and its channel. Sizes lie on both sides of the limit, and of a packet.
     fn choose(&self, flags: u8, size: u8) -> (Span, u32, usize) {
         let range = Range {
-            region: self.regions[usize::from(flags % 8 == 0)],
+            region: self.regions[usize::from(flags.is_multiple_of(8))],
             address: MEMORY.0,
             len: [0, 8, 8, 300, 300, LIMIT, 1500, 4000][usize::from(size % 8)],
         };
@@ -245,7 +258,9 @@ impl Victim {
         if let Ok((index, _)) = receiver.open(1, common) {
             self.receives.push((id, index, span.len));
             let early = receiver.post((index, 0), (span, tag), &mut peer.outbox, common);
-            early.map(|(delivery, bytes)| deliver(receiver, (delivery, &bytes), common));
+            if let Some((delivery, bytes)) = early {
+                deliver(receiver, (delivery, &bytes), common);
+            }
         }
     }
 
@@ -346,9 +361,10 @@ fn next_packet(peer: &mut Peer<()>, common: &mut Common) -> Option<Vec<u8>> {
     if len == HEADER_LEN {
         return None;
     }
-    packet[..HEADER_LEN].copy_from_slice(peer.header().as_bytes());
+    peer.write_header(Header::mut_from_prefix(&mut packet).unwrap().0);
     packet.truncate(len);
     peer.handle_frames_sent(0, common);
+    peer.end_if_answered(common);
     Some(packet)
 }
 

@@ -39,10 +39,11 @@ impl<K> std::fmt::Debug for ChannelId<K> {
 
 /// Either end of a channel, by indices alone, so that comparing two takes one instruction. The
 /// indices may have been reused since.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct AnyChannel(u64);
 
 impl AnyChannel {
+    pub const NONE: Self = Self(u64::MAX);
     const RECEIVES: u64 = 1 << 63;
 
     pub fn sender(id: SenderId) -> Self {
@@ -69,7 +70,7 @@ impl AnyChannel {
 /// How far a channel has come on its way to being freed.
 #[derive(Default)]
 pub(super) struct Life {
-    /// Whether it has been counted as settled.
+    /// Whether the channel has been counted as settled.
     pub has_settled: bool,
     /// Whether the caller has let go of it, and of its requests.
     pub is_forgotten: bool,

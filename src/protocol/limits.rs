@@ -34,3 +34,8 @@ pub(crate) fn credits_for(limit: usize) -> u32 {
         .checked_div(limit)
         .map_or(0, |credits| credits.clamp(8, MAX_CREDITS as usize) as u32)
 }
+
+/// The shortest message that is not eager. At limit 0 that is the empty one.
+pub(super) fn eager_bound(limit: usize) -> usize {
+    limit + usize::from(limit > 0)
+}

@@ -18,7 +18,7 @@ const LONGEST_INTERVAL: Duration = Duration::from_millis(3750);
 /// At least this many heartbeats fit the shorter of the two sides' timeouts.
 const BEATS_PER_TIMEOUT: u32 = 8;
 
-/// A rail is looked into when its heartbeat is this late, or when it has refused posts and been
+/// A rail is probed when its heartbeat is this late, or when it has refused posts and been
 /// silent for this long.
 const SUSPICION: Duration = Duration::from_millis(100);
 
@@ -48,7 +48,8 @@ pub(crate) struct Liveness {
     timeout: Option<Duration>,
     /// The longest interval that suits both sides' timeouts.
     longest_interval: Duration,
-    /// It only grows, and only once the peer has been told, so neither side expects too much.
+    /// The heartbeat interval. It only grows, and only once the peer has been told, so
+    /// neither side expects too much.
     interval: Duration,
     rails: [Rail; MAX_RAILS],
     rail_count: usize,
@@ -158,7 +159,7 @@ impl Liveness {
         refusing.map_or(late, |refusing| refusing.min(late))
     }
 
-    /// How long the rail has been worth looking into, if it is.
+    /// How long the rail has been due for a probe, if it is.
     pub fn suspect_for(&self, rail: usize, now: Duration) -> Option<Duration> {
         now.checked_sub(self.suspect_at(&self.rails[rail]))
     }

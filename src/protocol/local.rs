@@ -28,12 +28,19 @@ pub(crate) struct Local {
     /// packet and buffers be advertised only on demand. False on a NIC.
     pub gathers: bool,
     /// Whether the caller tests every request soon after making it, as NCCL does, so that even a
-    /// lone request may wait for company.
+    /// lone request may be gathered.
     pub caller_tests_soon: bool,
     pub writes: WriteLimits,
 }
 
 impl Local {
+    /// Whether an advertisement should wait for the application's next call. If that call is a
+    /// send, the advertisement shares its system call.
+    #[inline(always)]
+    pub fn holds_adverts(&self, in_burst: bool) -> bool {
+        self.gathers && (self.caller_tests_soon || in_burst)
+    }
+
     /// Whether a channel with this eager `limit` advertises buffers only while its sender asks.
     #[inline]
     pub(super) fn advertises_on_demand(&self, limit: usize) -> bool {

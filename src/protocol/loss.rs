@@ -7,7 +7,7 @@ use super::liveness::Timeout;
 use crate::error::{Error, ErrorKind};
 
 pub(crate) enum Loss<'a> {
-    /// Its endpoint is known to be closed.
+    /// The peer's endpoint is known to be closed.
     Gone,
     /// Connections are refused on every rail. That proves nothing: a firewall does the same.
     Refused,
@@ -21,7 +21,7 @@ pub(crate) enum Loss<'a> {
     Post(&'a Error),
     GaveUpOnUs,
     Reconnected,
-    /// It did not answer in time while something here was being closed.
+    /// The peer did not answer in time while something here was being closed.
     Unanswered(&'a str),
 }
 

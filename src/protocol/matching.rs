@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use super::frame::{Advert, Claim, Target, Violation};
 use super::limits::{MAX_OPEN, MAX_RAILS};
+use super::queue::Queue;
 use super::regions::Span;
 use super::requests::RequestIndex;
 use super::table::take;
@@ -32,7 +33,17 @@ pub(super) struct Offer {
     pub targets: [Target; MAX_RAILS],
 }
 
+impl Offer {
+    /// What an eager message that takes the buffer says.
+    #[inline(always)]
+    pub fn claim(&self) -> Claim {
+        let (tag, from) = (self.advert.tag, self.advert.number);
+        Claim { tag, from }
+    }
+}
+
 /// Eager messages with one tag and consecutive numbers.
+#[derive(Default)]
 struct Run {
     tag: u32,
     first: u64,
@@ -43,9 +54,11 @@ struct Run {
 pub(super) struct Matcher {
     waiting: VecDeque<Waiting>,
     /// Advertisements that no send has used. None shares a tag with a waiting send.
-    offers: VecDeque<Offer>,
+    offers: Queue<Offer>,
     /// Eager messages that may yet meet an advertisement which is on its way here.
     crossing: VecDeque<Run>,
+    /// More of those, kept apart while only new messages join them.
+    newest_run: Run,
     /// The number after that of the last buffer advertised.
     horizon: u64,
 }
@@ -57,9 +70,9 @@ impl Matcher {
     }
 
     /// The advertisement that the next send with `tag` meets, with its position.
-    #[inline]
+    #[inline(always)]
     pub fn find_offer(&self, tag: u32) -> Option<(usize, &Offer)> {
-        match self.offers.front()? {
+        match self.offers.first()? {
             offer if offer.advert.tag == tag => Some((0, offer)),
             _ => self.find_later_offer(tag),
         }
@@ -70,9 +83,9 @@ impl Matcher {
         (self.offers.iter().enumerate()).find(|(_, offer)| offer.advert.tag == tag)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove_offer(&mut self, position: usize) {
-        take(&mut self.offers, position);
+        self.offers.remove(position);
     }
 
     pub fn wait(&mut self, send: Waiting) {
@@ -83,23 +96,51 @@ impl Matcher {
         self.waiting.pop_front()
     }
 
-    /// Gives the claim of the eager message with this `number`, which meets no known offer.
-    #[inline]
-    pub fn claim_unadvertised(&mut self, tag: u32, number: u64) -> Claim {
-        match self.crossing.back_mut() {
-            Some(run) if run.tag == tag && run.end == number => run.end += 1,
-            _ => self.start_run(tag, number),
-        }
-        self.claim_from_horizon(tag)
+    /// The advertisement that has waited longest.
+    #[inline(always)]
+    pub fn oldest_offer(&self) -> Option<&Offer> {
+        self.offers.first()
     }
 
+    /// Gives the claim of the eager message with this `number`: the buffer on offer, or else the
+    /// first that is not advertised yet.
+    pub fn claim(&mut self, tag: u32, number: u64) -> Claim {
+        if let Some((position, offer)) = self.find_offer(tag) {
+            let claim = offer.claim();
+            self.remove_offer(position);
+            return claim;
+        } else if !self.continues_run(tag, number) {
+            self.start_run(tag, number);
+        }
+        self.extend_run()
+    }
+
+    /// Whether the eager message before this `number` had the same tag, and met no offer.
+    #[inline(always)]
+    pub fn continues_run(&self, tag: u32, number: u64) -> bool {
+        (self.newest_run.tag, self.newest_run.end) == (tag, number)
+    }
+
+    /// Gives the claim of a message that meets no offer, and [continues](Self::continues_run).
+    #[inline(always)]
+    pub fn extend_run(&mut self) -> Claim {
+        self.newest_run.end += 1;
+        self.claim_from_horizon(self.newest_run.tag)
+    }
+
+    #[cold]
     #[inline(never)]
     fn start_run(&mut self, tag: u32, first: u64) {
-        let end = first + 1;
-        self.crossing.push_back(Run { tag, first, end });
+        let end = first;
+        let ended = std::mem::replace(&mut self.newest_run, Run { tag, first, end });
+        match self.crossing.back_mut() {
+            _ if ended.first == ended.end => {}
+            Some(run) if (run.tag, run.end) == (ended.tag, ended.first) => run.end = ended.end,
+            _ => self.crossing.push_back(ended),
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     fn claim_from_horizon(&self, tag: u32) -> Claim {
         let (tag, from) = (tag.into(), self.horizon.into());
         Claim { tag, from }
@@ -118,8 +159,8 @@ impl Matcher {
     }
 
     /// Eager messages that the receiver has seen can cross no later advertisement.
-    #[inline]
     pub fn forget_crossing(&mut self, seen: u64) {
+        self.start_run(self.newest_run.tag, self.newest_run.end);
         while let Some(run) = self.crossing.front_mut() {
             if run.end > seen {
                 return run.first = run.first.max(seen);
@@ -130,7 +171,7 @@ impl Matcher {
 
     /// Returns the waiting send that meets the buffer, if one does. Otherwise the advertisement
     /// is kept for a later send, or dropped because an eager message has crossed it.
-    #[inline]
+    #[inline(always)]
     pub fn handle_advert(&mut self, offer: &Offer) -> Result<Option<Waiting>, Violation> {
         let Advert { number, tag, .. } = offer.advert;
         if number.get() < self.horizon || self.offers.len() >= MAX_OPEN {
@@ -138,25 +179,27 @@ impl Matcher {
         }
         let tag = tag.get();
         self.horizon = number.get().saturating_add(1);
-        self.forget_crossing(offer.advert.eager_seen.get());
         let waiting = match self.waiting.front() {
             None => None,
             Some(send) if send.tag == tag => Some(0),
             Some(_) => self.waiting.iter().position(|send| send.tag == tag),
         };
-        if !self.crossing.is_empty() && self.was_crossed(tag, waiting) {
+        let may_cross = !self.crossing.is_empty() || self.newest_run.first != self.newest_run.end;
+        if may_cross && self.was_crossed(tag, offer.advert.eager_seen.get(), waiting) {
             return Ok(None);
         }
         if waiting.is_none() {
-            self.offers.push_back(*offer);
+            self.offers.push(*offer);
         }
         Ok(waiting.and_then(|position| take(&mut self.waiting, position)))
     }
 
     /// Whether an eager message that is older than the `waiting` send takes the next buffer with
     /// `tag`. If so, that message crosses no other.
+    #[cold]
     #[inline(never)]
-    fn was_crossed(&mut self, tag: u32, waiting: Option<usize>) -> bool {
+    fn was_crossed(&mut self, tag: u32, seen: u64, waiting: Option<usize>) -> bool {
+        self.forget_crossing(seen);
         let reserved_after = waiting.and_then(|position| self.waiting[position].reserved_after);
         let Some(position) = self.crossing.iter().position(|run| run.tag == tag) else {
             return false;
@@ -175,6 +218,6 @@ impl Matcher {
     /// Gives back the memory of a burst.
     pub fn shrink(&mut self) {
         self.waiting.shrink_to(16);
-        self.offers.shrink_to(16);
+        self.offers.shrink();
     }
 }

@@ -66,22 +66,25 @@ impl Outbox {
         self.control.extend_from_slice(body.as_bytes());
     }
 
-    /// Like [`Outbox::push_lazily`], for the first `len` bytes of a frame that has its header.
-    /// Copying all of `frame` takes a few instructions, where copying a part would take a call.
-    #[inline]
-    pub fn push_encoded(&mut self, frame: &(impl IntoBytes + Immutable), len: usize) {
-        let end = self.control.len() + len;
-        self.control.extend_from_slice(frame.as_bytes());
-        self.control.truncate(end);
+    /// Like [`Outbox::push_lazily`], for the next bytes of a frame, which starts with its header.
+    #[inline(always)]
+    pub fn push_encoded(&mut self, part: &(impl IntoBytes + Immutable)) {
+        self.control.extend_from_slice(part.as_bytes());
+    }
+
+    /// The length of the queued control frames.
+    #[inline(always)]
+    pub fn control_len(&self) -> usize {
+        self.control.len()
     }
 
     /// Makes the queued frames go without waiting for the application's next call.
-    pub fn hurry(&mut self) {
+    pub fn mark_urgent(&mut self) {
         self.urgent = self.has_control();
     }
 
     /// Moves as many whole control frames as fit into `room`, and returns their length.
-    #[inline]
+    #[inline(always)]
     pub fn take_control(&mut self, room: &mut [u8]) -> usize {
         let len = self.control.len();
         let Some(room) = room.get_mut(..len) else {
@@ -129,7 +132,7 @@ impl Outbox {
 
     /// Asks the peer to confirm all that has gone out so far.
     pub fn request_confirmation(&mut self) {
-        self.checkpoints.hurry();
+        self.checkpoints.end_epoch_soon();
         self.push_due_checkpoint();
     }
 

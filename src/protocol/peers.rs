@@ -89,25 +89,21 @@ impl<R: Default> Peers<R> {
         Ok(id)
     }
 
-    /// Takes any bytes at all. Returns the peer that they were from, and the frames to handle now.
-    #[inline]
-    pub fn handle_packet<'a>(
+    /// Takes a packet that is the next of its peer. Returns the peer, and the frames to handle.
+    #[inline(always)]
+    pub fn handle_packet_in_order<'a>(
         &mut self,
         packet: &'a [u8],
         rail: usize,
-        common: &mut Common,
+        common: &Common,
     ) -> Option<(&mut Peer<R>, &'a [u8])> {
-        if let Ok((header, frames)) = Header::ref_from_prefix(packet)
-            && let index = header.peer.get()
-            && (self.table.at(index)).is_some_and(|it| it.accept_in_order(header, rail, common))
-        {
-            return Some((self.table.at(index)?, frames));
-        }
-        Some((self.handle_other_packet(packet, rail, common)?, &[]))
+        let (header, frames) = Header::ref_from_prefix(packet).ok()?;
+        let peer = self.table.at(header.peer.get())?;
+        (peer.accept_in_order(header, rail, common)).then_some((peer, frames))
     }
 
-    #[inline(never)]
-    fn handle_other_packet(
+    /// Takes any other bytes at all. Returns the peer that they were from.
+    pub fn handle_other_packet(
         &mut self,
         packet: &[u8],
         rail: usize,
@@ -165,7 +161,7 @@ impl<R: Default> Peers<R> {
     }
 
     /// A write with CQ data has landed. Returns the peer that was told its buffer's token.
-    #[inline]
+    #[inline(always)]
     pub fn handle_write(
         &mut self,
         (data, len): (u32, usize),

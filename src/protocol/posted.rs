@@ -1,11 +1,9 @@
 //! The buffers of a channel that wait for their messages, in posting order.
 
-use std::collections::VecDeque;
-
 use super::frame::Claim;
+use super::queue::Queue;
 use super::regions::Span;
 use super::requests::RequestIndex;
-use super::table::take;
 use super::wire::Token;
 
 #[derive(Clone, Copy)]
@@ -14,9 +12,9 @@ pub(super) struct Buffer {
     pub span: Span,
     pub tag: u32,
     pub request: RequestIndex,
-    /// Its place in its request's group.
+    /// The buffer's place in its request's group.
     pub part: u8,
-    /// `Some` once it is advertised.
+    /// `Some` once the buffer is advertised.
     pub token: Option<Token>,
     pub claim: Claimed,
     /// A bit for each piece that has landed, and the sum of their lengths.
@@ -24,20 +22,33 @@ pub(super) struct Buffer {
     pub filled: usize,
 }
 
+impl Buffer {
+    #[inline(always)]
+    pub fn fits(&self, claim: Claim) -> bool {
+        self.tag == claim.tag.get() && self.number >= claim.from.get()
+    }
+
+    /// Whether no rendezvous message has begun to take the buffer.
+    #[inline(always)]
+    pub fn is_untouched(&self) -> bool {
+        self.claim == Claimed::No && self.pieces == 0
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Claimed {
     No,
     /// By a `Reserve` frame, for a rendezvous message.
     Reserved,
-    /// A write has filled it ahead of its `Reserve` frame. It only keeps a place for that frame,
-    /// and belongs to no request any more.
+    /// A write has filled the buffer ahead of the `Reserve` frame. The entry only keeps a place
+    /// for that frame, and belongs to no request any more.
     Overtaken,
 }
 
 #[derive(Default)]
 pub(super) struct Posted {
     /// The advertised ones come first.
-    buffers: VecDeque<Buffer>,
+    buffers: Queue<Buffer>,
     /// How many at the back are not advertised.
     unadvertised: usize,
     next_number: u64,
@@ -56,11 +67,22 @@ impl Posted {
         self.unadvertised
     }
 
+    /// Whether [`Posted::make_room`] has nothing to do.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.buffers.has_room()
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &Buffer> {
         self.buffers.iter()
     }
 
-    #[inline]
+    pub fn make_room(&mut self) {
+        self.buffers.make_room();
+    }
+
+    /// There must be room.
+    #[inline(always)]
     pub fn push(
         &mut self,
         (request, part): (RequestIndex, u8),
@@ -74,7 +96,7 @@ impl Posted {
         }
         self.next_number += 1;
         self.unadvertised += 1;
-        self.buffers.push_back(Buffer {
+        self.buffers.push_into_room(Buffer {
             number,
             span,
             tag,
@@ -90,36 +112,30 @@ impl Posted {
     /// The oldest buffer that is not advertised. The caller gives it a token.
     #[inline]
     pub fn next_to_advertise(&mut self) -> Option<&mut Buffer> {
-        let buffer = self
-            .buffers
-            .get_mut(self.buffers.len() - self.unadvertised)?;
+        let position = self.buffers.len() - self.unadvertised;
+        let buffer = self.buffers.get_mut(position)?;
         self.unadvertised -= 1;
         Some(buffer)
     }
 
     /// Whether the sender's next messages are sure to find advertised buffers, at least as many
     /// as are not advertised.
-    #[inline]
+    #[inline(always)]
     pub fn sender_has_enough(&self) -> bool {
         2 * self.unadvertised <= self.buffers.len()
-            && (self.buffers.front()).is_some_and(|oldest| oldest.number >= self.run.1)
+            && (self.buffers.first()).is_some_and(|oldest| oldest.number >= self.run.1)
     }
 
     /// The position of the buffer that `claim` takes.
     #[inline]
     pub fn find(&self, claim: Claim) -> Option<usize> {
-        let (tag, from) = (claim.tag.get(), claim.from.get());
-        let fits =
-            |it: &Buffer| it.tag == tag && it.number >= from && it.claim != Claimed::Reserved;
-        match fits(self.buffers.front()?) {
-            true => Some(0),
-            false => self.buffers.iter().position(fits),
-        }
+        let fits = |it: &Buffer| it.fits(claim) && it.claim != Claimed::Reserved;
+        self.buffers.iter().position(fits)
     }
 
     #[inline]
     pub fn position_of(&self, number: u64) -> Option<usize> {
-        match self.buffers.front()?.number == number {
+        match self.buffers.first()?.number == number {
             true => Some(0),
             false => (self.buffers.binary_search_by_key(&number, |it| it.number)).ok(),
         }
@@ -132,9 +148,21 @@ impl Posted {
 
     #[inline]
     pub fn remove(&mut self, position: usize) -> Option<Buffer> {
-        let buffer = take(&mut self.buffers, position)?;
+        let buffer = *self.buffers.get(position)?;
+        self.buffers.remove(position);
         self.unadvertised -= usize::from(buffer.token.is_none());
         Some(buffer)
+    }
+
+    #[inline(always)]
+    pub fn oldest(&self) -> Option<&Buffer> {
+        self.buffers.first()
+    }
+
+    #[inline(always)]
+    pub fn remove_oldest(&mut self, is_advertised: bool) {
+        self.buffers.remove_first();
+        self.unadvertised -= usize::from(!is_advertised);
     }
 
     pub fn retain(&mut self, keep: impl FnMut(&Buffer) -> bool) {
@@ -144,6 +172,6 @@ impl Posted {
 
     /// Gives back the memory of a burst.
     pub fn shrink(&mut self) {
-        self.buffers.shrink_to(16);
+        self.buffers.shrink();
     }
 }

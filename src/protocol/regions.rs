@@ -80,7 +80,7 @@ pub(crate) struct Region {
     keys: [Keys; MAX_RAILS],
     /// The sends, posted buffers and device copies for which the network may touch it.
     uses: usize,
-    last_user: Option<AnyChannel>,
+    last_user: AnyChannel,
     /// The channels that have used it since `uses` was last 0, or `None` if those are too many.
     users: Option<ArrayVec<AnyChannel, 4>>,
 }
@@ -99,14 +99,37 @@ impl Region {
             writable,
             keys,
             uses: 0,
-            last_user: None,
+            last_user: AnyChannel::NONE,
             users: Some(ArrayVec::new()),
+        }
+    }
+
+    #[inline(always)]
+    fn holds(&self, Range { address, len, .. }: Range) -> bool {
+        len <= self.len && address.wrapping_sub(self.start) <= self.len - len
+    }
+
+    #[inline(always)]
+    fn span(&self, range: Range, for_writing: bool) -> Option<Span> {
+        (self.holds(range) && (self.writable || !for_writing)).then_some(Span {
+            address: range.address,
+            len: range.len,
+            region: RegionIndex::of(range.region),
+            on_device: self.on_device,
+        })
+    }
+
+    #[inline(always)]
+    fn hold_for(&mut self, user: AnyChannel) {
+        self.uses += 1;
+        if self.last_user != user {
+            self.add_user(user);
         }
     }
 
     #[cold]
     fn add_user(&mut self, user: AnyChannel) {
-        self.last_user = Some(user);
+        self.last_user = user;
         if self.uses == 1 {
             self.users = Some(ArrayVec::new());
         }
@@ -128,9 +151,9 @@ pub(crate) struct Regions {
 }
 
 #[cold]
-fn refusal(region: Option<&Region>, fits: bool) -> Error {
+fn refusal(region: Option<&Region>, range: Range) -> Error {
     let message = match region {
-        Some(_) if fits => "the buffer's memory is registered for sending only",
+        Some(region) if region.holds(range) => "the buffer's memory is registered for sending only",
         Some(region) if region.len > 0 => "the buffer reaches outside its registration",
         _ => "the buffer has no registration, or its registration has ended",
     };
@@ -143,23 +166,29 @@ impl Regions {
     }
 
     /// Every address that the engine touches has passed through here.
+    #[inline(always)]
+    pub fn find(&self, range: Range, for_writing: bool) -> Option<Span> {
+        match range.len {
+            0 => Some(Span::EMPTY),
+            _ => self.table.get(range.region)?.span(range, for_writing),
+        }
+    }
+
+    /// [`Regions::find`] for writing and [`Regions::hold_for`] in one, for the channel that used
+    /// the region last.
+    #[inline(always)]
+    pub(super) fn hold_again(&mut self, range: Range, user: AnyChannel) -> Option<Span> {
+        let region = self.table.get_mut(range.region)?;
+        let is_usual = region.last_user == user && range.len > 0;
+        let span = region.span(range, true).filter(|_| is_usual)?;
+        region.uses += 1;
+        Some(span)
+    }
+
+    /// Like [`Regions::find`], with the reason for a refusal.
     #[inline]
     pub fn check(&self, range: Range, for_writing: bool) -> Result<Span> {
-        let Range { address, len, .. } = range;
-        if len == 0 {
-            return Ok(Span::EMPTY);
-        }
-        let found = self.table.get(range.region);
-        let fits = |r: &&Region| len <= r.len && address.wrapping_sub(r.start) <= r.len - len;
-        match found.filter(fits) {
-            Some(region) if region.writable || !for_writing => Ok(Span {
-                address,
-                len,
-                region: RegionIndex::of(range.region),
-                on_device: region.on_device,
-            }),
-            fitting => Err(refusal(found, fitting.is_some())),
-        }
+        (self.find(range, for_writing)).ok_or_else(|| refusal(self.table.get(range.region), range))
     }
 
     /// Keeps a region registered until [`Regions::release`]. `user` is the channel to abort if
@@ -167,10 +196,7 @@ impl Regions {
     #[inline]
     pub(super) fn hold_for(&mut self, region: RegionIndex, user: AnyChannel) {
         if let Some(region) = self.table.at(region.0) {
-            region.uses += 1;
-            if region.last_user != Some(user) {
-                region.add_user(user);
-            }
+            region.hold_for(user);
         }
     }
 

@@ -4,9 +4,10 @@
 //! its holder can read a result, and let go, without the engine's lock. Each field has one
 //! writer at a time, so none needs more than plain loads and stores.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicUsize};
 
 use parking_lot::Mutex;
 
@@ -22,7 +23,6 @@ const FAILED: u8 = 3;
 
 /// A send, a receive of 1 to 8 buffers, or a flush.
 #[derive(Default)]
-#[repr(align(128))]
 pub(crate) struct Request {
     state: AtomicU8,
     /// Whether a caller still holds the request.
@@ -32,8 +32,9 @@ pub(crate) struct Request {
     parts: AtomicU32,
     /// The region that a send holds until its last part ends.
     source: AtomicU32,
-    /// For the holder's own use.
-    pub owner: AtomicPtr<()>,
+    /// The plugin's comm.
+    #[cfg(feature = "nccl")]
+    pub owner: std::sync::atomic::AtomicPtr<()>,
     sizes: [AtomicUsize; MAX_GROUP],
     error: Mutex<Option<Error>>,
 }
@@ -44,7 +45,14 @@ impl Request {
         self.state.load(Relaxed) == PENDING
     }
 
-    /// Whether it is done, or its error, which stays the same once there is one. After `true`, the
+    /// Whether [`Request::outcome`] would give `true`.
+    #[cfg(feature = "nccl")]
+    #[inline]
+    pub fn is_done(&self) -> bool {
+        self.state.load(Acquire) == DONE
+    }
+
+    /// Whether the request is done, or else its error, which never changes. After `true`, the
     /// data and the [sizes](Self::sizes) are there to read.
     #[inline]
     pub fn outcome(&self) -> Result<bool, Error> {
@@ -53,6 +61,13 @@ impl Request {
             DONE => Ok(true),
             _ => Err(self.failure()),
         }
+    }
+
+    /// The length of the message, unless the request has several buffers or none.
+    #[cfg(feature = "nccl")]
+    #[inline]
+    pub fn only_size(&self) -> Option<usize> {
+        (self.buffers.load(Relaxed) == 1).then(|| self.sizes[0].load(Relaxed))
     }
 
     /// The length of each message.
@@ -67,7 +82,7 @@ impl Request {
         (self.error.lock().clone()).expect("a request gets its error before it fails")
     }
 
-    /// Whether it has failed, and the network is done with its memory.
+    /// Whether the request has failed, and the network is done with its memory.
     pub fn has_failed_quietly(&self) -> bool {
         self.state.load(Acquire) == FAILED
     }
@@ -130,7 +145,7 @@ impl Request {
 
     #[inline]
     fn is_free(&self) -> bool {
-        !self.is_held() && self.parts() == 0
+        self.parts() == 0 && !self.is_held()
     }
 }
 
@@ -139,75 +154,126 @@ impl Request {
 pub(crate) struct RequestIndex(u32);
 
 /// NCCL has at most 8 requests open on a connection.
-const CHUNK: usize = 8;
+const USUAL_LEN: usize = 8;
 
-/// Hands out requests in turn, stepping over those in use. It grows by whole chunks, from none,
-/// so an idle channel stays small.
+/// Hands out requests in turn, stepping over those in use. It grows from none, so an idle channel
+/// stays small.
 #[derive(Default)]
 pub(crate) struct Requests {
     /// `Arc` only because moving a `Box` would invalidate the holders' pointers.
-    chunks: Vec<Arc<[Request; CHUNK]>>,
+    ring: Vec<Arc<Request>>,
     /// The request that was opened last.
-    newest: usize,
+    newest: Cell<usize>,
     /// How many requests were found in use since the turn last came round.
-    skipped: usize,
+    skipped: Cell<usize>,
+}
+
+/// A request that nobody uses. It stays so unless it is opened.
+#[derive(Clone, Copy)]
+pub(crate) struct Vacant<'a> {
+    pub index: RequestIndex,
+    request: &'a Request,
+}
+
+impl<'a> Vacant<'a> {
+    /// Opens the request with one part for each of its `buffers`.
+    #[inline(always)]
+    pub fn open(self, buffers: usize) -> &'a Request {
+        self.request.parts.store(buffers as u32, Relaxed);
+        self.start(PENDING, buffers)
+    }
+
+    /// Opens the request as a send of `len` bytes that is done already.
+    #[inline(always)]
+    pub fn open_done(self, len: usize) -> &'a Request {
+        self.request.set_size(0, len);
+        self.start(DONE, 1)
+    }
+
+    #[inline(always)]
+    fn start(self, state: u8, buffers: usize) -> &'a Request {
+        self.request.state.store(state, Relaxed);
+        self.request.held.store(true, Relaxed);
+        self.request.buffers.store(buffers as u8, Relaxed);
+        self.request
+    }
 }
 
 impl Requests {
     /// Opens a request with one part for each of its `buffers`.
-    #[inline]
     pub fn open(&mut self, buffers: usize) -> (RequestIndex, &Request) {
-        let next = self.newest + 1;
-        self.newest = match self.chunks.get(next / CHUNK) {
-            Some(chunk) if chunk[next % CHUNK].is_free() => next,
-            _ => self.find_free(),
-        };
-        let request = self.get(RequestIndex(self.newest as u32));
-        request.state.store(PENDING, Relaxed);
-        request.held.store(true, Relaxed);
-        request.buffers.store(buffers as u8, Relaxed);
-        request.parts.store(buffers as u32, Relaxed);
-        (RequestIndex(self.newest as u32), request)
+        while self.newest_if_vacant().is_none() && self.next_vacant().is_none() {
+            let len = self.ring.len();
+            self.ring.resize_with((2 * len).max(1), Arc::default);
+            (self.newest, self.skipped) = (len.into(), 0.into());
+        }
+        let index = RequestIndex(self.newest.get() as u32);
+        let request = self.get(index);
+        (index, Vacant { index, request }.open(buffers))
     }
 
-    /// Doubles the ring after a round that found more than half in use, so that a search costs
-    /// a constant on average.
+    /// The request that was opened last, unless it is still in use.
+    #[inline(always)]
+    pub fn newest_if_vacant(&self) -> Option<Vacant<'_>> {
+        let index = self.newest.get();
+        let request = &**self.ring.get(index)?;
+        let index = RequestIndex(index as u32);
+        request.is_free().then_some(Vacant { index, request })
+    }
+
+    /// The newest request or the one after it, if that is free. The flag is true for the latter,
+    /// which means that the caller has several requests open.
+    #[inline(always)]
+    pub fn vacant_at_once(&self) -> Option<(Vacant<'_>, bool)> {
+        if let Some(newest) = self.newest_if_vacant() {
+            return Some((newest, false));
+        }
+        let next = self.newest.get() + 1;
+        // At the end of a round in which requests were skipped, the ring may have to grow.
+        let wraps = next == self.ring.len() && self.skipped.get() == 0;
+        let next = if wraps { 0 } else { next };
+        let (index, request) = (RequestIndex(next as u32), &**self.ring.get(next)?);
+        request.is_free().then(|| {
+            self.newest.set(next);
+            (Vacant { index, request }, true)
+        })
+    }
+
+    /// Makes the next free request the newest. Gives `None` after a round that found half in use.
+    /// The ring must double then, so that a search costs a constant on average.
+    #[cold]
     #[inline(never)]
-    fn find_free(&mut self) -> usize {
-        let mut next = self.newest + 1;
+    fn next_vacant(&self) -> Option<Vacant<'_>> {
         loop {
-            let len = self.chunks.len() * CHUNK;
-            if next >= len {
-                next = 0;
-                if 2 * std::mem::take(&mut self.skipped) > len || len == 0 {
-                    self.chunks
-                        .resize_with((2 * len / CHUNK).max(1), Arc::default);
-                    return len;
+            let mut next = self.newest.get() + 1;
+            if next >= self.ring.len() {
+                if 2 * self.skipped.get() >= self.ring.len() {
+                    return None;
                 }
+                (next, _) = (0, self.skipped.take());
             }
-            if self.get(RequestIndex(next as u32)).is_free() {
-                return next;
+            self.newest.set(next);
+            match self.newest_if_vacant() {
+                None => self.skipped.update(|count| count + 1),
+                vacant => return vacant,
             }
-            self.skipped += 1;
-            next += 1;
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, RequestIndex(index): RequestIndex) -> &Request {
-        &self.chunks[index as usize / CHUNK][index as usize % CHUNK]
+        &self.ring[index as usize]
     }
 
     /// Whether the caller still holds the request that it made last, as it does in a burst.
-    #[inline]
+    #[inline(always)]
     pub fn newest_is_held(&self) -> bool {
-        let chunk = self.chunks.get(self.newest / CHUNK);
-        chunk.is_some_and(|chunk| chunk[self.newest % CHUNK].is_held())
+        (self.ring.get(self.newest.get())).is_some_and(|request| request.is_held())
     }
 
     /// The requests that have parts left.
     pub fn unfinished(&self) -> impl Iterator<Item = &Request> {
-        let all = self.chunks.iter().flat_map(|chunk| chunk.iter());
+        let all = self.ring.iter().map(|request| &**request);
         all.filter(|request| request.parts() > 0)
     }
 
@@ -217,9 +283,8 @@ impl Requests {
 
     /// Gives back the memory of a burst.
     pub fn shrink(&mut self) {
-        let is_free = |chunk: &Arc<[Request; CHUNK]>| chunk.iter().all(Request::is_free);
-        while self.chunks.len() > 2 && self.chunks.pop_if(|chunk| is_free(chunk)).is_some() {}
-        self.chunks.shrink_to(8);
+        while self.ring.len() > 2 * USUAL_LEN && self.ring.pop_if(|it| it.is_free()).is_some() {}
+        self.ring.shrink_to(2 * USUAL_LEN);
     }
 
     pub fn are_finished(&self) -> bool {
@@ -248,6 +313,6 @@ mod tests {
             request.finish_part();
             request.release();
         }
-        assert!(requests.chunks.len() * CHUNK <= 4 * kept.len());
+        assert!(requests.ring.len() <= 4 * kept.len());
     }
 }

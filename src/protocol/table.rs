@@ -65,7 +65,8 @@ impl<T> fmt::Debug for Id<T> {
 }
 
 struct Entry<T> {
-    generation: u32,
+    /// The bits of the id that names it now, or will next.
+    id: u64,
     value: Option<T>,
 }
 
@@ -104,13 +105,13 @@ impl<T, K> Table<T, K> {
             self.entries
                 .reserve_exact(usize::from(self.entries.is_empty()));
             self.entries.push(Entry {
-                generation: 1,
+                id: Id::<K>::new(self.entries.len() as u32, 1).to_bits(),
                 value: None,
             });
             (self.entries.len() - 1) as u32
         });
         let entry = &mut self.entries[index as usize];
-        let id = Id::new(index, entry.generation);
+        let id = Id::from_bits(entry.id);
         entry.value = Some(make(id));
         id
     }
@@ -118,13 +119,13 @@ impl<T, K> Table<T, K> {
     #[inline]
     pub fn get(&self, id: Id<K>) -> Option<&T> {
         let entry = self.entries.get(id.index() as usize)?;
-        (entry.generation == id.generation()).then_some(entry.value.as_ref()?)
+        (entry.id == id.to_bits()).then_some(entry.value.as_ref()?)
     }
 
     #[inline]
     pub fn get_mut(&mut self, id: Id<K>) -> Option<&mut T> {
         let entry = self.entries.get_mut(id.index() as usize)?;
-        (entry.generation == id.generation()).then_some(entry.value.as_mut()?)
+        (entry.id == id.to_bits()).then_some(entry.value.as_mut()?)
     }
 
     /// Whatever lives at `index` now.
@@ -136,7 +137,8 @@ impl<T, K> Table<T, K> {
     pub fn remove(&mut self, id: Id<K>) -> Option<T> {
         self.get(id)?;
         let entry = &mut self.entries[id.index() as usize];
-        entry.generation = entry.generation.checked_add(1).unwrap_or(1);
+        let generation = id.generation().checked_add(1).unwrap_or(1);
+        entry.id = Id::<K>::new(id.index(), generation).to_bits();
         self.free.push(id.index());
         entry.value.take()
     }
@@ -151,9 +153,8 @@ impl<T, K> Table<T, K> {
 
     /// The ids of all entries, for a walk that changes the table.
     pub fn ids(&self) -> Vec<Id<K>> {
-        let live = (0..).zip(&self.entries).filter(|(_, e)| e.value.is_some());
-        live.map(|(index, e)| Id::new(index, e.generation))
-            .collect()
+        let live = self.entries.iter().filter(|entry| entry.value.is_some());
+        live.map(|entry| Id::from_bits(entry.id)).collect()
     }
 }
 

@@ -89,7 +89,7 @@ impl Tokens {
     }
 
     /// Returns the slot's index.
-    #[inline]
+    #[inline(always)]
     fn expire(&mut self, token: Token) -> u32 {
         let index = self.index(token);
         let slot = &mut self.slots[index as usize];
@@ -99,7 +99,7 @@ impl Tokens {
     }
 
     /// Ends a token that its sender is known to have used or dropped.
-    #[inline]
+    #[inline(always)]
     pub fn revoke(&mut self, token: Token) {
         let index = self.expire(token);
         self.free.push(index);

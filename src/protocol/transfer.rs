@@ -33,9 +33,9 @@ pub(super) struct Transfer {
 /// The next write of a channel.
 #[derive(Clone, Copy)]
 pub(crate) struct Write {
-    /// How many messages it holds.
+    /// How many messages the write holds.
     pub messages: usize,
-    /// The bytes of each.
+    /// The length of each message, or of the piece.
     pub len: usize,
     /// Whether the write carries `data` as remote CQ data. If not, it must complete on delivery,
     /// and a `Done` frame follows the message's last piece.
@@ -45,13 +45,19 @@ pub(crate) struct Write {
 
 /// The length of each piece but the last.
 fn piece_len(len: usize, rails: usize, longest: usize) -> usize {
-    let stripes = (len / SHORTEST_STRIPE).clamp(1, rails);
-    if stripes == 1 && len <= longest {
+    if is_one_piece(len, rails, longest) {
         return len;
     }
+    let stripes = (len / SHORTEST_STRIPE).clamp(1, rails);
     let longest = (longest - longest % LINE).max(longest.min(LINE));
     let pieces = len.div_ceil(longest).next_multiple_of(stripes);
     (len.div_ceil(pieces).next_multiple_of(LINE)).min(longest)
+}
+
+/// Whether a message of `len` bytes goes in one piece.
+#[inline(always)]
+pub(super) fn is_one_piece(len: usize, rails: usize, longest: usize) -> bool {
+    len <= longest && (rails == 1 || len < 2 * SHORTEST_STRIPE)
 }
 
 impl Transfer {
@@ -69,10 +75,7 @@ impl Transfer {
             source,
             targets: offer.targets,
             offset: 0,
-            piece_len: match rails == 1 && source.len <= limits.longest {
-                true => source.len,
-                false => piece_len(source.len, rails, limits.longest),
-            },
+            piece_len: piece_len(source.len, rails, limits.longest),
         }
     }
 

@@ -98,11 +98,10 @@ impl Window {
         }
     }
 
-    /// Moves past the expected packet, which the caller handles.
+    /// Moves past the expected packet, which the caller handles. There must be no gap.
     #[inline]
     pub fn advance(&mut self) {
         self.expected = self.expected.wrapping_add(1);
-        self.early.pop_front();
     }
 
     /// Notes that the peer has sent every packet before `sequence`.
@@ -130,6 +129,7 @@ impl Window {
     /// The held packet whose turn has come.
     pub fn poll_held(&mut self) -> Option<Vec<u8>> {
         let body = self.early.front_mut()?.take()?;
+        self.early.pop_front();
         self.advance();
         Some(body)
     }

@@ -236,6 +236,11 @@ impl WriteData {
         usize::from(self.0 & Self::ODD_EPOCH != 0)
     }
 
+    /// Whether the write holds [`Contents::Message`], and is not reserved.
+    pub fn is_one_plain_message(self) -> bool {
+        (self.0 & !Self::ODD_EPOCH) >> Token::BITS == 0
+    }
+
     pub fn contents(self) -> Option<Contents> {
         Contents::from_code(self.0 >> Self::CONTENTS_SHIFT)
     }

@@ -7,6 +7,7 @@ use std::ptr::NonNull;
 use std::sync::LazyLock;
 
 use super::cluster::{Channel, Cluster, End, TIMEOUT};
+use crate::engine::at_once::Opened;
 use crate::engine::memory::Extent;
 use crate::engine::registering::Begun;
 use crate::error::{Error, ErrorKind, Result};
@@ -38,6 +39,12 @@ pub(super) fn sizes_if_done(request: NonNull<protocol::Request>) -> Option<Vec<u
         .outcome()
         .unwrap()
         .then(|| request.sizes().collect())
+}
+
+fn opened(
+    (Opened::Quietly(request) | Opened::Otherwise(request)): Opened,
+) -> Result<NonNull<protocol::Request>> {
+    Ok(request)
 }
 
 /// A buffer to make: where it lives, its length and its tag.
@@ -198,7 +205,9 @@ impl Cluster {
     pub fn try_send(&mut self, channel: Channel, number: usize, shape: Shape) -> Result<Request> {
         let block = self.allocate(channel.from, shape, Access::Send)?;
         block.memory.write(GUARD, payload(number, shape.len));
-        let started = (self.core(channel.from)).send(channel.sender, block.range(), shape.tag);
+        let (core, id, source) = (self.core(channel.from), channel.sender, block.range());
+        let at_once = core.send_at_once(&id, source, shape.tag);
+        let started = at_once.map_or_else(|| core.send(id, source, shape.tag), opened);
         self.record(
             (channel.from, End::Sender(channel.sender)),
             started,
@@ -210,7 +219,12 @@ impl Cluster {
         let allocate = |&shape| self.allocate(channel.to, shape, Access::SendAndReceive);
         let blocks = shapes.iter().map(allocate).collect::<Result<Vec<_>>>()?;
         let buffers = (blocks.iter().zip(shapes)).map(|(b, shape)| Ok((b.range(), shape.tag)));
-        let started = self.core(channel.to).recv(channel.receiver, buffers);
+        let (core, id) = (self.core(channel.to), channel.receiver);
+        let at_once = match &blocks[..] {
+            [only] => core.recv_at_once(&id, only.range(), shapes[0].tag),
+            _ => None,
+        };
+        let started = at_once.map_or_else(|| core.recv(id, buffers), opened);
         self.record(
             (channel.to, End::Receiver(channel.receiver)),
             started,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Simulated;
 use crate::error::{Error, Result};
 use crate::fabric::{
-    Capabilities, Completion, Endpoint, Fabric, MemoryKind, Operation, PeerAddress, Posted,
+    Capabilities, Completion, Endpoint, Fabric, Found, MemoryKind, Operation, PeerAddress, Posted,
     Registrar, Registration, Rights, Suspect,
 };
 
@@ -73,8 +73,12 @@ impl Fabric for Either {
         unsafe { self.0.post(operation) }
     }
 
-    fn read_queue(&mut self) -> usize {
+    fn read_queue(&mut self) -> Found {
         self.0.read_queue()
+    }
+
+    fn count_entries(&mut self, found: Found) -> usize {
+        self.0.count_entries(found)
     }
 
     fn completion(&mut self, index: usize) -> Option<Completion> {

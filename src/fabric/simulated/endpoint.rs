@@ -10,7 +10,7 @@ use super::transfer::{Fate, Kind, Piece, Transfer};
 use super::{Network, State};
 use crate::error::Result;
 use crate::fabric::{
-    Capabilities, Completion, Context, Descriptor, Fabric, Local, MemoryKind, Operation,
+    Capabilities, Completion, Context, Descriptor, Fabric, Found, Local, MemoryKind, Operation,
     PeerAddress, Posted, Registration, Remote, Rights, Signal, Suspect,
 };
 
@@ -252,7 +252,7 @@ impl Fabric for Simulated {
         Some(self.batch[index].take().expect("each is taken once"))
     }
 
-    fn read_queue(&mut self) -> usize {
+    fn read_queue(&mut self) -> Found {
         assert!(
             self.batch.iter().all(Option::is_none),
             "a completion was never taken"
@@ -278,6 +278,13 @@ impl Fabric for Simulated {
         }
         drop(state);
         self.batch = completions;
+        match self.batch.len() {
+            0 => Found::NOTHING,
+            count => Found(count as isize),
+        }
+    }
+
+    fn count_entries(&mut self, _: Found) -> usize {
         self.batch.len()
     }
 

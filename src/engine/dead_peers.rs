@@ -35,7 +35,7 @@ pub(super) fn note_gone(peer: &mut Peer, rail: usize, common: &mut Common) {
 }
 
 /// Probes the rails on which the peer is suspect. Returns whether it is now known to be gone.
-pub(super) fn look_into<F: Fabric>(
+pub(super) fn probe<F: Fabric>(
     network: &mut Network<F>,
     peer: &mut Peer,
     common: &mut Common,
