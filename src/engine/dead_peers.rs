@@ -54,7 +54,7 @@ pub(super) fn probe<F: Fabric>(
         let suspect = Suspect {
             address: peer.route.addresses[rail],
             local_pid,
-            refusing: peer.liveness.is_refusing(rail, now),
+            refusing_for: peer.liveness.refusing_for(rail, now),
         };
         if !is_suspect {
             any_works = true;

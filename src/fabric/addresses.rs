@@ -267,13 +267,13 @@ impl Addresses {
             return false;
         };
         entry.local_pid = suspect.local_pid;
-        match &entry.mailbox {
-            Some(mailbox) => mailbox.is_closed(suspect.local_pid),
+        match (&entry.mailbox, suspect.refusing_for) {
+            (Some(mailbox), _) => mailbox.is_closed(suspect.local_pid),
             // While sends are taken, the connection stands and may still hold the peer's writes.
-            None if family == Family::Tcp && suspect.refusing => {
-                socket::decode(&entry.bytes).is_some_and(|at| entry.probe.is_refused(at))
+            (None, Some(time)) if family == Family::Tcp => {
+                socket::decode(&entry.bytes).is_some_and(|at| entry.probe.is_refused(at, time))
             }
-            None => {
+            (None, _) => {
                 entry.probe = Probe::default();
                 false
             }

@@ -3,6 +3,7 @@
 use std::os::fd::RawFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::error::{Error, Result};
 
@@ -248,8 +249,8 @@ pub(crate) struct Suspect {
     pub address: PeerAddress,
     /// Its process id, if it runs on this host and in our pid namespace.
     pub local_pid: Option<u32>,
-    /// Whether every recent send to it came back with [`Posted::Later`].
-    pub refusing: bool,
+    /// How long every send to it has come back with [`Posted::Later`], if that has lasted.
+    pub refusing_for: Option<Duration>,
 }
 
 /// Registers memory for an endpoint, from any thread and while the endpoint is in use.

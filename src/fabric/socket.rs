@@ -61,30 +61,44 @@ pub(super) fn scope_of(own: &[u8], device: &str) -> u32 {
     }
 }
 
-/// A connection attempt that outlives the call which started it.
+/// Connection attempts, each of which may outlive the call that started it.
+///
+/// One that succeeds stays in the accept queue of a paused peer, even after our reset, and a full
+/// queue locks out real connections. So the next waits until the trouble has lasted twice as long.
 #[derive(Default)]
-pub(super) struct Probe(Option<Socket>);
+pub(super) struct Probe {
+    attempt: Option<Socket>,
+    /// The value of `refusing_for` at which the peer last listened.
+    listened_at: Duration,
+}
 
 impl Probe {
     /// Whether the peer's host has said that nobody listens at `address`. It never blocks.
-    pub fn is_refused(&mut self, address: SocketAddr) -> bool {
-        let outcome = self.advance(address);
-        outcome.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+    /// `refusing_for` is how long the provider has taken nothing for that peer.
+    pub fn is_refused(&mut self, address: SocketAddr, refusing_for: Duration) -> bool {
+        // A shorter time than before means that the peer had recovered in between.
+        if (self.listened_at..2 * self.listened_at).contains(&refusing_for) {
+            return false;
+        }
+        let has_connected = self.advance(address);
+        self.listened_at = match has_connected {
+            Ok(true) => refusing_for,
+            _ => Duration::ZERO,
+        };
+        has_connected.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
     }
 
-    fn advance(&mut self, address: SocketAddr) -> io::Result<()> {
-        let socket = match self.0.take() {
+    fn advance(&mut self, address: SocketAddr) -> io::Result<bool> {
+        let socket = match self.attempt.take() {
             Some(socket) => socket,
             None => start(address)?,
         };
         if let Some(error) = socket.take_error()? {
             return Err(error);
         }
-        // Once connected, the probe has its answer: the next call starts another.
-        if socket.peer_addr().is_err() {
-            self.0 = Some(socket);
-        }
-        Ok(())
+        let has_connected = socket.peer_addr().is_ok();
+        self.attempt = (!has_connected).then_some(socket);
+        Ok(has_connected)
     }
 }
 
@@ -97,5 +111,31 @@ fn start(address: SocketAddr) -> io::Result<Socket> {
     match socket.connect(&address.into()) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
         _ => Ok(socket),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{Shutdown, TcpListener};
+
+    use socket2::SockRef;
+
+    use super::*;
+
+    #[test]
+    fn probes_of_a_peer_that_listens_back_off_until_it_has_recovered() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let (address, mut probe) = (listener.local_addr().unwrap(), Probe::default());
+        for millis in (100..30_000).step_by(10) {
+            assert!(!probe.is_refused(address, Duration::from_millis(millis)));
+        }
+        let connections = listener.incoming().take_while(Result::is_ok).count();
+        assert!((1..=9).contains(&connections), "{connections}");
+
+        // Unlike a close, this also ends the copies that another test's child may hold.
+        SockRef::from(&listener).shutdown(Shutdown::Both).unwrap();
+        let mut new_trouble = (100..).map(Duration::from_millis).take(10_000);
+        assert!(new_trouble.any(|time| probe.is_refused(address, time)));
     }
 }

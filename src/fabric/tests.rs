@@ -147,7 +147,7 @@ impl Pair {
         Suspect {
             address: self.to,
             local_pid: Some(std::process::id()),
-            refusing,
+            refusing_for: refusing.then_some(Duration::ZERO),
         }
     }
 }

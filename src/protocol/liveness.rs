@@ -125,8 +125,10 @@ impl Liveness {
         *self.rails[rail].refusing_since.get_or_insert(now) + SUSPICION
     }
 
-    pub fn is_refusing(&self, rail: usize, now: Duration) -> bool {
-        (self.rails[rail].refusing_since).is_some_and(|since| now >= since + SUSPICION)
+    /// How long the provider has taken no post on `rail`, once that is suspicious.
+    pub fn refusing_for(&self, rail: usize, now: Duration) -> Option<Duration> {
+        let time = now.checked_sub(self.rails[rail].refusing_since?)?;
+        (time >= SUSPICION).then_some(time)
     }
 
     /// `missing` is the sequence number of the packet that later ones wait for, if any.

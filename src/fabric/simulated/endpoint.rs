@@ -92,10 +92,10 @@ impl Fabric for Simulated {
         let peer = state.ports[self.port].resolve(suspect.address);
         let host = state.ports[peer].host;
         if state.firewalls.contains(&(self.port, peer)) {
-            return self.capabilities.probe_can_lie && suspect.refusing;
+            return self.capabilities.probe_can_lie && suspect.refusing_for.is_some();
         }
         let gone = state.profile.detects_death
-            && (suspect.refusing || suspect.local_pid.is_some())
+            && (suspect.refusing_for.is_some() || suspect.local_pid.is_some())
             && state.ports[peer].closed
             && !(state.transfers.iter()).any(|t| t.from == peer)
             && state.rng.bool();
