@@ -295,4 +295,19 @@ mod survival {
     fn a_rank_outlives_the_packets_that_it_sent_to_a_crashed_host() {
         survive("outlive-peer", SILENT_HOST);
     }
+
+    /// Hosts with libfabric 2.0 and 2.6 choose `efa` and `efa-direct`, which have equal addresses.
+    #[test]
+    fn ends_on_different_providers_each_name_both() {
+        let ours = provider();
+        let theirs = if ours == "efa-direct" { "efa" } else { "shm" };
+        let mut command = on_device(rig("survival"));
+        command.arg(library()).arg("other-provider");
+        let ended = run(command.env("PEER_PROVIDER", theirs));
+        assert!(ended.status.success(), "{}{}", ended.stdout, ended.stderr);
+        for [peer, own] in [[theirs, &ours], [&ours, theirs]] {
+            let words = format!("which uses `{peer}`, while this process uses `{own}`");
+            assert!(ended.stderr.contains(&words), "{}", ended.stderr);
+        }
+    }
 }

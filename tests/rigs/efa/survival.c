@@ -258,6 +258,22 @@ static void outlive_peer(void)
     OK(net->finalize(context));
 }
 
+// Rank 1 uses PEER_PROVIDER, whose packets rank 0 could not read. Both ranks must refuse to connect.
+static void other_provider(void)
+{
+    char handle[NCCL_NET_HANDLE_MAXSIZE];
+    void *comm = NULL;
+    start_ranks(2);
+    if (rank == 1) {
+        OK(setenv("FABWIRE_PROVIDER", getenv("PEER_PROVIDER") ?: "shm", true));
+    }
+    load_plugin(plugin_path);
+    listen_for(!rank, handle);
+    ncclResult_t result = net->connect(context, 0, handle, &comm, NULL);
+    NEED(result == ncclInvalidUsage, "the result was %d, not ncclInvalidUsage", result);
+    OK(net->finalize(context));
+}
+
 static const struct test_case cases[] = {
     {"bystander", bystander},
     {"reconnect-at-once", reconnect_at_once},
@@ -267,6 +283,7 @@ static const struct test_case cases[] = {
     {"first-write-to-dead", first_write_to_dead},
     {"frozen-listener", frozen_listener},
     {"outlive-peer", outlive_peer},
+    {"other-provider", other_provider},
 };
 
 int main(int count, char **arguments)
