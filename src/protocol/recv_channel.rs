@@ -282,7 +282,7 @@ impl RecvChannel {
             }
             _ if !is_open => {}
             kind::FRAGMENT => return self.handle_fragment(frame.body, outbox, common),
-            kind::RESERVE => self.handle_reserve(frame.parse()?, common)?,
+            kind::RESERVE => self.handle_reserve(frame.parse()?, outbox, common)?,
             _ => {
                 self.advertising = frame.parse::<u8>()? != 0;
                 self.advertise_if_due(outbox, common);

@@ -242,3 +242,24 @@ fn the_profile_counts_how_long_messages_waited() {
     assert_eq!((small.early_arrivals, small.early_nanos), (1, 700));
     assert_eq!((large.sends, large.waits, large.wait_nanos), (1, 1, 700));
 }
+
+/// On tcp, buffers are not advertised while the sender has enough offers. A buffer that only waits
+/// for its `Reserve` frame is no offer any more.
+#[test]
+fn a_buffer_is_advertised_after_writes_have_overtaken_their_reservations() {
+    for seed in 0..200 {
+        let mut cluster = Cluster::new(seed, Profile::tcp(), Weather::ROUGH);
+        let [from, to] = [(); 2].map(|()| cluster.open(Options::limit(8)));
+        let channel = cluster.connect(from, to);
+        (0..3).for_each(|number| _ = cluster.send(channel, number, host(9)));
+        cluster.settle();
+        let receives = [(); 5].map(|()| cluster.recv(channel, host(9)));
+        cluster.core(to).poll();
+        cluster.send(channel, 3, host(8));
+        cluster.settle();
+        cluster.send(channel, 4, host(9));
+        for (number, len) in [9, 9, 9, 8, 9].into_iter().enumerate() {
+            cluster.expect(receives[number], number, len);
+        }
+    }
+}

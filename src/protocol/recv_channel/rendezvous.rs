@@ -73,12 +73,17 @@ impl RecvChannel {
     pub(super) fn handle_reserve(
         &mut self,
         claim: Claim,
-        common: &Common,
+        outbox: &mut Outbox,
+        common: &mut Common,
     ) -> Result<(), Violation> {
         let position = self.posted.find(claim);
         match position.and_then(|position| Some((position, self.posted.get_mut(position)?))) {
             Some((_, buffer)) if buffer.claim == Claimed::No => buffer.claim = Claimed::Reserved,
-            Some((position, _)) => drop(self.posted.remove(position)),
+            Some((position, _)) => {
+                // Until now the entry has counted as an offer that the sender could go on with.
+                self.posted.remove(position);
+                self.advertise_if_due(outbox, common);
+            }
             None if self.early.len() >= MAX_OPEN + self.credits as usize => {
                 return Err(Violation(&"too many reservations"));
             }
