@@ -122,7 +122,11 @@ impl<F: Fabric> Core<F> {
             self.memory.leak();
         }
         self.flushes.fail_all(&error);
-        (self.peers.table.values_mut()).for_each(|peer| peer.fail(&error, common));
+        for peer in self.peers.table.values_mut() {
+            peer.fail(&error, common);
+            // A panic may have left a receive whose buffer is neither posted nor filled.
+            (peer.channels.receivers.values()).for_each(|it| it.requests.fail_all(&error));
+        }
         // After a failure there is no operation left to find, so their requests never go quiet.
         for started in self.network.operations.select(|_| true) {
             match *self.network.operations.purpose(started) {

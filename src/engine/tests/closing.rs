@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::cluster::{Channel, Cluster, Options, TICK};
 use super::requests::{Request, device, host};
 use super::{LARGE, LIMIT, assert_error, on_every_provider};
+use crate::engine::closing::closed;
 use crate::error::ErrorKind;
 use crate::fabric::simulated::{Profile, Weather};
 use crate::protocol::close::Wait;
@@ -153,6 +154,37 @@ fn closing_an_engine_fails_its_requests_and_frees_their_memory() {
         assert_error(cluster.wait(there).err(), ErrorKind::PeerClosed, &["host0"]);
         assert!(cluster.is_freed(there) && cluster.now.is_zero());
     });
+}
+
+#[test]
+fn a_goodbye_that_the_provider_has_put_off_still_goes_after_the_peers_has_come() {
+    let (mut cluster, channel) = Cluster::pair(Profile::tcp(), Options::limit(LIMIT));
+    cluster.close(channel);
+    cluster.settle();
+    cluster.network.set_weather(Weather::CALM);
+    cluster.core(1).begin_shutdown(&closed());
+    cluster.network.set_weather(Weather {
+        later_percent: 100,
+        ..Weather::CALM
+    });
+    cluster.core(0).begin_shutdown(&closed());
+    (0..8).for_each(|_| _ = cluster.poll());
+    cluster.network.set_weather(Weather::CALM);
+    cluster.settle();
+    (0..2).for_each(|host| assert_eq!(cluster.core(host).shutdown_wait(), Wait::Over));
+}
+
+/// A panic may leave a receive whose buffer is not among the posted ones.
+#[test]
+fn closing_the_endpoints_fails_a_receive_that_was_left_half_way() {
+    let (mut cluster, Channel { receiver, .. }) = Cluster::pair(Profile::tcp(), Options::limit(0));
+    let core = cluster.core(1);
+    let channels = &mut core.peers.table[receiver.peer].channels;
+    let opened = channels.receivers[receiver.entry].open(1, &core.common);
+    let (index, _) = opened.unwrap();
+    core.close_endpoints(&closed());
+    let outcome = cluster.receiver(1, receiver).requests.get(index).outcome();
+    assert_error(outcome.err(), ErrorKind::Closed, &["closed"]);
 }
 
 #[test]

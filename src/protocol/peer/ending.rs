@@ -78,9 +78,6 @@ impl<R> Peer<R> {
             return self.stop_talking(State::Failed, common);
         }
         self.channels.say_goodbye(&mut self.outbox);
-        match self.outbox.has_control() {
-            true => (self.state, self.signals) = (State::Answering, 0),
-            false => self.stop_talking(State::Ended, common),
-        }
+        (self.state, self.signals) = (State::Answering, 0);
     }
 }

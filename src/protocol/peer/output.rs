@@ -59,7 +59,8 @@ impl<R> Peer<R> {
         common.stats.packets_sent += 1;
     }
 
-    /// Ends the relation once our answer to the peer's goodbye has gone out.
+    /// Ends the relation once our answer to the peer's goodbye has gone out. Do not call it while
+    /// holding a packet that the provider has refused: the answer may be in there.
     pub fn end_if_answered(&mut self, common: &mut Common) {
         if self.state == State::Answering && !self.outbox.has_control() {
             self.stop_talking(State::Ended, common);
