@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use super::requests::Record;
+use super::requests::{AtOnce, Record};
 use crate::engine::core::{Caller, Core, Settings};
 use crate::error::{Error, ErrorKind};
+use crate::fabric::Found;
 use crate::fabric::simulated::{Network, Profile, Simulated, Weather};
 use crate::protocol::close::Wait;
 use crate::protocol::{
@@ -75,6 +76,7 @@ pub(super) enum End {
 pub(super) struct Cluster {
     pub hosts: Vec<Host>,
     pub records: Vec<Record>,
+    pub at_once: AtOnce,
     /// The ends that are closed and not yet forgotten, with their hosts.
     closed: Vec<(usize, End)>,
     pub network: Network,
@@ -87,6 +89,7 @@ impl Cluster {
         Self {
             hosts: Vec::new(),
             records: Vec::new(),
+            at_once: AtOnce::default(),
             closed: Vec::new(),
             network: Network::new(seed, profile, weather),
             now: Duration::ZERO,
@@ -243,7 +246,12 @@ impl Cluster {
         let before = self.network.changes();
         let mut transmitting = false;
         for core in self.running() {
-            core.poll();
+            // As the test of a pending request does it.
+            match (core.chores() == 0).then(|| core.read_only_queue()) {
+                Some(Some(Found::NOTHING)) => {}
+                Some(Some(found)) => core.handle_only_queue(found),
+                _ => _ = core.poll(),
+            }
             transmitting |= core.is_transmitting();
         }
         self.quiet_rounds += 1;

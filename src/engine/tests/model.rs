@@ -167,6 +167,25 @@ impl Model {
         self.recv(cluster, rng, &lanes, false);
     }
 
+    /// Moves messages of one tag in turn, each with its buffer posted ahead, and releases the
+    /// requests that have ended. That is NCCL's habit, which the `at_once.rs` files are made for.
+    pub fn stream(&mut self, cluster: &mut Cluster, rng: &mut Rng, count: usize) {
+        let (lane, polls) = (rng.usize(..self.lanes.len()), [2, 20, 200][rng.usize(..3)]);
+        for _ in 0..count {
+            if self.lanes[lane].posted <= self.lanes[lane].sent {
+                self.recv(cluster, rng, &[lane], false);
+            }
+            (0..polls).take_while(|_| cluster.poll()).for_each(drop);
+            // A test judges the bytes, which damaged packets may have changed.
+            if self.health != Health::Harmed {
+                (self.requests().into_iter()).for_each(|(_, request)| _ = cluster.test(request));
+            }
+            if self.lanes[lane].sent < self.lanes[lane].posted {
+                self.send(cluster, rng, lane);
+            }
+        }
+    }
+
     /// Posts a buffer that is a byte too short for its message, unless that is empty.
     pub fn recv_too_short(&mut self, cluster: &mut Cluster, rng: &mut Rng) {
         self.harm(Health::Harmed);

@@ -94,7 +94,7 @@ impl Program {
         let index = rng.usize(..self.models.len());
         let model = &mut self.models[index];
         let burst = [1, 1, 2, 4, 12][rng.usize(..5)];
-        match rng.u8(..16) {
+        match rng.u8(..20) {
             0..5 => (0..burst).for_each(|_| model.send_any(cluster, rng)),
             5..8 => (0..burst.min(3)).for_each(|_| model.recv_any(cluster, rng)),
             8 => model.change_limit(cluster, rng),
@@ -105,6 +105,7 @@ impl Program {
                     (0..burst).for_each(|_| _ = cluster.core(host).poll());
                 }
             }
+            12..16 => model.stream(cluster, rng, 2 * burst),
             _ => (0..2 * burst).for_each(|_| _ = cluster.poll()),
         }
     }
@@ -153,34 +154,51 @@ impl Program {
 
 #[test]
 fn every_message_meets_the_buffer_that_the_model_says() {
-    for_random_seeds(|seed| {
-        let mut program = Program::new(seed);
-        for _ in 0..program.rng.usize(1..24) {
-            program.step();
-            match program.rng.u8(..12) {
-                0 => program.check(false),
-                1 => {
-                    program.cluster.settle();
-                    program.check(true);
-                }
-                _ => {}
-            }
-        }
-        program.balance();
-        program.cluster.settle();
-        program.check(true);
-        (program.models.iter()).for_each(|model| model.check_counters(&mut program.cluster));
+    for_random_seeds(|seed| _ = run_sound_program(seed));
+}
 
-        program.close_channels();
-        let cluster = &mut program.cluster;
-        cluster.settle();
-        for (host, &limit) in program.limits.iter().enumerate() {
-            cluster.assert_empty(host);
-            let stats = cluster.core(host).stats();
-            assert_eq!(stats.packets_dropped, 0);
-            assert!(limit > 0 || stats.eager_pool_bytes == 0);
+#[test]
+fn random_programs_take_each_usual_path_often() {
+    let programs = Vec::from_iter((0..40).map(run_sound_program));
+    let sum = |each: fn(&Cluster) -> usize| programs.iter().map(each).sum::<usize>();
+    let taken = [
+        sum(|it| it.at_once.eager_sends),
+        sum(|it| it.at_once.writes),
+        sum(|it| it.at_once.receives),
+    ];
+    let requests = sum(|it| it.records.len());
+    let is_often = |&count: &usize| 50 * count >= requests;
+    assert!(taken.iter().all(is_often), "{taken:?} of {requests}");
+}
+
+fn run_sound_program(seed: u64) -> Cluster {
+    let mut program = Program::new(seed);
+    for _ in 0..program.rng.usize(1..24) {
+        program.step();
+        match program.rng.u8(..12) {
+            0 => program.check(false),
+            1 => {
+                program.cluster.settle();
+                program.check(true);
+            }
+            _ => {}
         }
-    });
+    }
+    program.balance();
+    program.cluster.settle();
+    program.check(true);
+    (program.models.iter()).for_each(|model| model.check_counters(&mut program.cluster));
+
+    program.close_channels();
+    let cluster = &mut program.cluster;
+    cluster.settle();
+    for (host, &limit) in program.limits.iter().enumerate() {
+        cluster.assert_empty(host);
+        let stats = cluster.core(host).stats();
+        assert_eq!(stats.packets_dropped, 0);
+        assert!(limit > 0 || stats.eager_pool_bytes == 0);
+    }
+    program.cluster
 }
 
 /// A program that suffers faults, and knows which channels they may harm.

@@ -13,7 +13,7 @@ use crate::engine::registering::Begun;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::simulated::Memory;
 use crate::fabric::{Access, MemoryKind};
-use crate::protocol::{self, Range, RegionId};
+use crate::protocol::{self, Range, RegionId, RegionIndex};
 
 const GUARD: usize = 24;
 const LONGEST: usize = 5 << 20;
@@ -45,6 +45,14 @@ fn opened(
     (Opened::Quietly(request) | Opened::Otherwise(request)): Opened,
 ) -> Result<NonNull<protocol::Request>> {
     Ok(request)
+}
+
+/// How many calls the code in the `at_once.rs` files has taken.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct AtOnce {
+    pub eager_sends: usize,
+    pub writes: usize,
+    pub receives: usize,
 }
 
 /// A buffer to make: where it lives, its length and its tag.
@@ -206,8 +214,13 @@ impl Cluster {
         let block = self.allocate(channel.from, shape, Access::Send)?;
         block.memory.write(GUARD, payload(number, shape.len));
         let (core, id, source) = (self.core(channel.from), channel.sender, block.range());
+        let writes = core.common.stats.writes_posted;
         let at_once = core.send_at_once(&id, source, shape.tag);
+        let was_taken = at_once.is_some();
         let started = at_once.map_or_else(|| core.send(id, source, shape.tag), opened);
+        let has_written = core.common.stats.writes_posted > writes;
+        self.at_once.writes += usize::from(was_taken && has_written);
+        self.at_once.eager_sends += usize::from(was_taken && !has_written);
         self.record(
             (channel.from, End::Sender(channel.sender)),
             started,
@@ -221,10 +234,17 @@ impl Cluster {
         let buffers = (blocks.iter().zip(shapes)).map(|(b, shape)| Ok((b.range(), shape.tag)));
         let (core, id) = (self.core(channel.to), channel.receiver);
         let at_once = match &blocks[..] {
-            [only] => core.recv_at_once(&id, only.range(), shapes[0].tag),
+            [only] => {
+                // Programs use a region again and again, while each block is new.
+                let receiver = &core.peers.table[id.peer].channels.receivers[id.entry];
+                receiver.pretend_to_have_used(RegionIndex::of(only.id), &mut core.common);
+                core.recv_at_once(&id, only.range(), shapes[0].tag)
+            }
             _ => None,
         };
+        let was_taken = at_once.is_some();
         let started = at_once.map_or_else(|| core.recv(id, buffers), opened);
+        self.at_once.receives += usize::from(was_taken);
         self.record(
             (channel.to, End::Receiver(channel.receiver)),
             started,

@@ -47,6 +47,13 @@ impl RecvChannel {
         })
     }
 
+    /// Leaves a region as an earlier receive into it would have, which a [`Post`] needs.
+    #[cfg(test)]
+    pub fn pretend_to_have_used(&self, region: super::RegionIndex, common: &mut Common) {
+        common.regions.hold_for(region, self.as_user);
+        common.regions.release(region);
+    }
+
     /// Queues the advertisements that a [`Post`] has made due.
     #[inline(always)]
     pub fn advertise_at_once(&mut self, on_device: bool, outbox: &mut Outbox, common: &mut Common) {
