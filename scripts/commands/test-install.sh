@@ -89,6 +89,7 @@ check_deb() {
     check_plugin deb "$system/usr/bin/fabwire" "$system"
 }
 
+# Cargo takes the tarball's build for this checkout too. The next route shows that the files compile.
 check_git() {
     step 1800 "cargo install --git" env -C "$scratch" \
         cargo install --locked --root "$scratch/from-git" --git "file://$snapshot" fabwire
@@ -108,12 +109,13 @@ check_package() {
 
 check_dependent_crate() {
     local crate=$snapshot/tests/dependent optional pulled_in
-    # The same versions as everywhere else, so that they are built already.
+    # The same versions as everywhere else, so that a new release of one fails no check.
     cp Cargo.lock "$crate/"
-    step 1800 "a dependent crate" env -C "$crate" cargo run --release
+    step 1800 "a dependent crate" env -C "$crate" cargo run
     optional=$(cargo metadata --no-deps --format-version 1 |
         jq -r '.packages[0].dependencies[] | select(.optional) | .name')
-    pulled_in=$(env -C "$crate" cargo tree --edges normal,build --prefix none | cut -d ' ' -f 1)
+    # Build tools are left out: cc and bindgen use shlex for themselves.
+    pulled_in=$(env -C "$crate" cargo tree --edges normal --prefix none | cut -d ' ' -f 1)
     if grep -xF "$optional" <<<"$pulled_in"; then
         die "without default features, fabwire still pulls in the crates above"
     fi
