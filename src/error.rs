@@ -1,5 +1,6 @@
 //! The one error type of the crate.
 
+use std::io;
 use std::sync::Arc;
 
 /// The result of a fabwire call.
@@ -64,6 +65,30 @@ impl Error {
     /// What sort of failure this is.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
+    }
+}
+
+/// The nearest [`io::ErrorKind`], with the error itself as the [inner one](io::Error::get_ref).
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind() {
+            ErrorKind::Config | ErrorKind::InvalidInput | ErrorKind::InvalidHandle => {
+                io::ErrorKind::InvalidInput
+            }
+            ErrorKind::NoDevice => io::ErrorKind::NotFound,
+            ErrorKind::Busy => io::ErrorKind::WouldBlock,
+            ErrorKind::TimedOut => io::ErrorKind::TimedOut,
+            ErrorKind::TooLong => io::ErrorKind::InvalidData,
+            ErrorKind::Refused => io::ErrorKind::ConnectionRefused,
+            ErrorKind::PeerClosed => io::ErrorKind::BrokenPipe,
+            ErrorKind::PeerLost => io::ErrorKind::ConnectionReset,
+            ErrorKind::Closed => io::ErrorKind::NotConnected,
+            ErrorKind::Exhausted
+            | ErrorKind::System
+            | ErrorKind::Bootstrap
+            | ErrorKind::MembershipChanged => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
     }
 }
 

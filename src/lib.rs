@@ -42,6 +42,10 @@
 //! A message goes *eagerly*, at once and through a copy, if the limit is above 0 and the message
 //! is no longer than it. Any other goes by *rendezvous*: the receiver advertises its buffer and
 //! the sender writes into it. Warnings go to the [`log`] crate.
+//!
+//! A request can be polled, waited for, watched in a [`WaitSet`] with many others, or awaited under
+//! any runtime. [`Receiver::probe`] tells the tag and the length of a message before it has a
+//! buffer, and [`Request::cancel`] takes a buffer back with no message lost.
 
 mod api;
 pub mod bootstrap;
@@ -56,8 +60,9 @@ mod stats;
 mod thread;
 
 pub use api::{
-    Buffer, Connecting, Engine, Frozen, Listener, Message, Receiver, RecvBuffer, Refused, Region,
-    RegionSlice, Request, SendBuffer, Sender,
+    Buffer, Cancelled, Connecting, Engine, Envelope, Frozen, Listener, Message, Peer, Receiver,
+    RecvBuffer, Refused, Region, RegionSlice, Request, RequestFuture, SendBuffer, Sender, WaitSet,
+    Watchable,
 };
 pub use config::Config;
 pub use error::{Error, ErrorKind, Result};

@@ -27,6 +27,11 @@ pub(super) mod sealed {
         /// Makes the buffer safe to use while the network may still use its present bytes, and
         /// tells whether that could be done.
         fn renew(&mut self) -> bool;
+
+        /// Whether the engine owns the memory, and this is the only buffer that has these bytes.
+        fn is_exclusive(&self) -> bool {
+            false
+        }
     }
 }
 use sealed::{View, Viewable};
@@ -38,6 +43,11 @@ pub trait SendBuffer: Viewable {}
 /// What [`Receiver::recv`](crate::Receiver::recv) takes: a [`Buffer`] or a
 /// [`RegionSlice`](crate::RegionSlice).
 pub trait RecvBuffer: Viewable {}
+
+/// A receive buffer with its tag, if a message can be taken out of it after it has been dropped.
+pub(super) fn owned(buffer: &impl RecvBuffer, tag: u32) -> Option<(Range, u32)> {
+    buffer.is_exclusive().then(|| (buffer.view().range, tag))
+}
 
 impl View {
     /// The range, if `engine` may use it.
@@ -99,30 +109,31 @@ pub struct Buffer {
 }
 
 impl Engine {
-    /// Allocates and registers `len` zeroed bytes. Registering is slow on RDMA hardware, so
-    /// keep buffers and use them again.
+    /// Allocates and registers `len` zeroed bytes that start on a page. Registering is slow on RDMA
+    /// hardware, so keep buffers and use them again.
     pub fn alloc(&self, len: usize) -> Result<Buffer> {
-        Ok(self.register(raw::zeroed(len)?)?)
+        Ok(Buffer::new(&self.raw, self.raw.allocate(len)?))
     }
 
     /// Registers a vector's bytes in place.
-    pub fn register(&self, bytes: Vec<u8>) -> Result<Buffer, Refused<Vec<u8>>> {
-        Buffer::adopt(&self.raw, bytes)
+    pub fn register(&self, mut bytes: Vec<u8>) -> Result<Buffer, Refused<Vec<u8>>> {
+        match self.raw.adopt(&mut bytes) {
+            Ok(range) => Ok(Buffer::new(&self.raw, range)),
+            Err(error) => Err(Refused::new(error, bytes)),
+        }
     }
 }
 
 impl Buffer {
-    fn adopt(engine: &raw::Engine, mut bytes: Vec<u8>) -> Result<Self, Refused<Vec<u8>>> {
-        let range = engine
-            .adopt(&mut bytes)
-            .map_err(|error| Refused::new(error, bytes))?;
+    /// Takes over a new allocation of the engine.
+    fn new(engine: &raw::Engine, range: Range) -> Self {
         let view = View {
             engine: engine.id(),
             range,
         };
         let (engine, region) = (engine.clone(), range.region);
         let allocation = Arc::new(Allocation { engine, region });
-        Ok(Self { allocation, view })
+        Self { allocation, view }
     }
 
     /// Keeps the first `at` bytes and returns the rest. The two share one registration and
@@ -136,6 +147,27 @@ impl Buffer {
         self.view.range.len = at;
         let allocation = self.allocation.clone();
         Self { allocation, view }
+    }
+
+    /// Takes back the bytes that follow this buffer, as [`Buffer::split_off`] gave them.
+    ///
+    /// # Errors
+    /// [`ErrorKind::InvalidInput`] if `rest` is of another allocation, or does not start where this
+    /// buffer ends.
+    pub fn unsplit(&mut self, rest: Self) -> Result<(), Refused<Self>> {
+        let (ours, theirs) = (&mut self.view.range, rest.view.range);
+        if !Arc::ptr_eq(&self.allocation, &rest.allocation)
+            || ours.address + ours.len != theirs.address
+        {
+            let message =
+                "the second buffer does not start where the first ends, in one allocation";
+            return Err(Refused::new(
+                Error::new(ErrorKind::InvalidInput, message),
+                rest,
+            ));
+        }
+        ours.len += theirs.len;
+        Ok(())
     }
 
     /// Makes the bytes read-only, so that they can feed many sends at once.
@@ -207,6 +239,24 @@ impl Deref for Frozen {
     }
 }
 
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
+impl AsRef<[u8]> for Frozen {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
 impl Viewable for Buffer {
     #[inline]
     fn view(&self) -> View {
@@ -214,9 +264,15 @@ impl Viewable for Buffer {
     }
 
     fn renew(&mut self) -> bool {
-        let storage = raw::zeroed(self.view.range.len).ok();
-        let fresh = storage.and_then(|bytes| Self::adopt(&self.allocation.engine, bytes).ok());
-        fresh.map(|fresh| *self = fresh).is_some()
+        let engine = &self.allocation.engine;
+        let fresh = engine
+            .allocate(self.len())
+            .map(|range| Self::new(engine, range));
+        fresh.map(|fresh| *self = fresh).is_ok()
+    }
+
+    fn is_exclusive(&self) -> bool {
+        true
     }
 }
 

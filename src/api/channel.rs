@@ -2,11 +2,14 @@
 
 use std::fmt;
 use std::ptr::NonNull;
+use std::time::Duration;
 
-use super::buffer::{RecvBuffer, SendBuffer};
+use super::buffer::{RecvBuffer, SendBuffer, owned};
 use super::request::{Refused, Request, Returns};
+use super::wait_set::sealed::{Watch, Watched};
 use crate::engine::raw;
-use crate::error::Result;
+use crate::engine::waiting::Waiter;
+use crate::error::{Error, ErrorKind, Result};
 use crate::protocol;
 use crate::stats::ChannelStats;
 
@@ -28,6 +31,16 @@ pub struct Message<B> {
     /// The tag that the buffer is for.
     pub tag: u32,
     /// The true size of the message.
+    pub len: usize,
+}
+
+/// What a [probe](Receiver::probe) tells of a message that waits for its buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Envelope {
+    /// The tag to post the buffer with.
+    pub tag: u32,
+    /// The length of the message, and so the least that the buffer must hold.
     pub len: usize,
 }
 
@@ -61,10 +74,7 @@ impl Sender {
     ) -> Result<Request<B>, Refused<B>> {
         let source =
             (buffer.view().slice(0..len)).and_then(|view| view.on(self.0.lease.engine.id()));
-        let returns = Returns {
-            fill: |_, _| {},
-            renew: B::renew,
-        };
+        let returns = Returns::unchanged(B::renew);
         let send = |source| match self.0.send_at_once(source, tag) {
             Some(record) => Ok(record),
             None => self.0.send(source, tag),
@@ -76,6 +86,24 @@ impl Sender {
             }
             Err(error) => Err(Refused::new(error, buffer)),
         }
+    }
+
+    /// Sends a copy of up to 64 KiB that need not be registered. The eager limit applies as to any
+    /// send. The request may be dropped, at the price of not learning of a failure.
+    ///
+    /// # Errors
+    /// As for [`Sender::send`], and [`InvalidInput`](crate::ErrorKind::InvalidInput) for more bytes.
+    pub fn send_bytes(&self, bytes: &[u8], tag: u32) -> Result<Request<()>> {
+        if bytes.len() > raw::BLOCK_LEN {
+            let (len, most) = (bytes.len(), raw::BLOCK_LEN);
+            let message = format!(
+                "send_bytes copies at most {most} bytes, not {len}; use send, with a Buffer"
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        let (record, returns) = (self.0.send_copy(bytes, tag)?, Returns::unchanged(|()| true));
+        // SAFETY: the request is new, and of the lease's channel.
+        Ok(unsafe { Request::new(self.0.lease.clone(), record, (), returns) })
     }
 
     /// The eager limit in force, in payload bytes. At 0, eager is off.
@@ -103,7 +131,12 @@ impl Sender {
     /// It waits for the peer's engine to confirm that the completed ones have arrived, up to the
     /// peer timeout, and warns if it gives up. With sends open, or after an error, it is an abort:
     /// that waits 5 s at most, and not for a peer that has missed its heartbeats.
-    pub fn close(self) {}
+    ///
+    /// Once a future has been made on the engine, dropping a sender no longer waits: the close goes
+    /// on in the background, and the engine's own close waits for the confirmation.
+    pub fn close(mut self) {
+        self.0.close();
+    }
 }
 
 impl Receiver {
@@ -124,11 +157,15 @@ impl Receiver {
         let returns = Returns::<Message<B>> {
             fill: |message, record| message.len = record.sizes().sum(),
             renew: |message| message.buffer.renew(),
+            owned_buffers: |it| owned(&it.buffer, it.tag).into_iter().collect(),
         };
         match self.post(std::slice::from_ref(&message)) {
             Ok(record) => {
                 // SAFETY: the request is new, and of the lease's channel.
-                Ok(unsafe { Request::new(self.0.lease.clone(), record, message, returns) })
+                Ok(
+                    unsafe { Request::new(self.0.lease.clone(), record, message, returns) }
+                        .numbered(),
+                )
             }
             Err(error) => Err(Refused::new(error, message.buffer)),
         }
@@ -150,10 +187,21 @@ impl Receiver {
                 (group.iter_mut().zip(record.sizes())).for_each(|(it, len)| it.len = len)
             },
             renew: |group| group.iter_mut().all(|message| message.buffer.renew()),
+            owned_buffers: |group| {
+                group
+                    .iter()
+                    .filter_map(|it| owned(&it.buffer, it.tag))
+                    .collect()
+            },
         };
         match self.post(&group) {
-            // SAFETY: the request is new, and of the lease's channel.
-            Ok(record) => Ok(unsafe { Request::new(self.0.lease.clone(), record, group, returns) }),
+            Ok(record) => {
+                // SAFETY: the request is new, and of the lease's channel.
+                Ok(
+                    unsafe { Request::new(self.0.lease.clone(), record, group, returns) }
+                        .numbered(),
+                )
+            }
             Err(error) => Err(Refused::new(error, group)),
         }
     }
@@ -175,6 +223,26 @@ impl Receiver {
         )
     }
 
+    /// Tells of the oldest message that waits for a buffer, whatever its tag and its path. The
+    /// message stays where it is, and the next receive with its tag gets it. If none waits, this
+    /// drives the engine. It never blocks.
+    ///
+    /// A rendezvous message waits at its sender. So the first probe of a channel asks the sender to
+    /// announce such messages from then on, which costs each of them one small packet.
+    ///
+    /// # Errors
+    /// The channel's failure, once no message is left.
+    pub fn probe(&self) -> Result<Option<Envelope>> {
+        Ok(self.0.probe()?.map(|(tag, len)| Envelope { tag, len }))
+    }
+
+    /// Blocks until a [probe](Receiver::probe) finds a message, or fails with
+    /// [`TimedOut`](crate::ErrorKind::TimedOut).
+    pub fn probe_wait(&self, timeout: Duration) -> Result<Envelope> {
+        let waiter = Waiter::for_thread(&self.0.lease.engine, Some(self.0.next_message()));
+        waiter.wait(timeout, "the receiver's next message", || self.probe())
+    }
+
     /// The negotiated eager limit, in payload bytes. The sender may use a lower one.
     pub fn eager_max_size(&self) -> usize {
         self.0.with_channel(|channel| channel.limit())
@@ -188,6 +256,13 @@ impl Receiver {
     /// Closes the channel at once, as dropping does. Open receives fail, and messages that
     /// were not received are dropped.
     pub fn close(self) {}
+}
+
+impl Watched for Receiver {
+    fn subject(&self) -> Option<Watch<'_>> {
+        let (engine, subject) = (&self.0.lease.engine, self.0.next_message());
+        Some(Watch { engine, subject })
+    }
 }
 
 impl fmt::Debug for Sender {

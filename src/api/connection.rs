@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use super::channel::{Receiver, Sender};
 use super::engine::Engine;
+use super::wait_set::sealed::{Watch, Watched};
 use crate::engine::raw;
+use crate::engine::waiting::Waiter;
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::Handle;
 
@@ -17,7 +19,7 @@ pub struct Listener {
     handle: Handle,
 }
 
-/// A connection under way. Dropping it gives up.
+/// A connection under way, to test, to wait for or to `.await`. Dropping it gives up.
 #[derive(Debug)]
 #[must_use = "a connection gives a sender, or tells of its failure"]
 pub struct Connecting(Option<Sender>);
@@ -46,9 +48,10 @@ impl Listener {
         Ok(self.raw.accept()?.map(Receiver))
     }
 
-    /// Polls until a channel arrives, or fails with [`ErrorKind::TimedOut`].
+    /// Blocks until a channel arrives, or fails with [`ErrorKind::TimedOut`].
     pub fn wait(&self, timeout: Duration) -> Result<Receiver> {
-        (self.raw.engine).wait(timeout, "the listener's next connection", || self.accept())
+        let waiter = Waiter::for_thread(&self.raw.engine, Some(self.raw.next_channel()));
+        waiter.wait(timeout, "the listener's next connection", || self.accept())
     }
 }
 
@@ -74,9 +77,25 @@ impl Connecting {
         Ok(self.0.take_if(|_| connected))
     }
 
-    /// Polls until connected. After [`ErrorKind::TimedOut`] it is still under way.
+    /// Blocks until connected. After [`ErrorKind::TimedOut`] the connection is still under way.
     pub fn wait(&mut self, timeout: Duration) -> Result<Sender> {
-        let engine = self.pending()?.0.lease.engine.clone();
-        engine.wait(timeout, "the connection", || self.test())
+        let Sender(sender) = self.pending()?;
+        let waiter = Waiter::for_thread(&sender.lease.engine, Some(sender.answer()));
+        waiter.wait(timeout, "the connection", || self.test())
+    }
+}
+
+impl Watched for Listener {
+    fn subject(&self) -> Option<Watch<'_>> {
+        let (engine, subject) = (&self.raw.engine, self.raw.next_channel());
+        Some(Watch { engine, subject })
+    }
+}
+
+impl Watched for Connecting {
+    fn subject(&self) -> Option<Watch<'_>> {
+        let Sender(sender) = self.0.as_ref()?;
+        let (engine, subject) = (&sender.lease.engine, sender.answer());
+        Some(Watch { engine, subject })
     }
 }

@@ -16,6 +16,9 @@ use crate::stats::EngineStats;
 /// may call; calls on one engine take turns. Clones are the same engine. It closes when the
 /// last of them, and of its channels, buffers and requests, is dropped.
 ///
+/// Once a future has been made on an engine, no drop of a sender or of the engine waits for a
+/// peer. Those closes go on in the background, and `exit` waits for them.
+///
 /// A forked child must not use what it inherits of an engine, but may drop it.
 #[derive(Clone)]
 pub struct Engine {
@@ -57,7 +60,7 @@ impl Engine {
         }
         let open = |device: &Device| {
             Ok((
-                AnyFabric::from(Endpoint::open(device)?),
+                AnyFabric::from(Endpoint::open_with(device, caller == Caller::Program)?),
                 device.name().into(),
             ))
         };
@@ -78,6 +81,14 @@ impl Engine {
     /// The eager limit that this engine offers. A channel uses the smaller of its two sides'.
     pub fn eager_max_size(&self) -> usize {
         self.raw.eager_max_size()
+    }
+
+    /// Drives the engine once, for all its channels. After that, [`Request::is_pending`] tells of
+    /// each request at no cost. A [`WaitSet`](crate::WaitSet) does both.
+    ///
+    /// [`Request::is_pending`]: crate::Request::is_pending
+    pub fn progress(&self) {
+        self.raw.poll();
     }
 
     /// The engine's counters. They stay readable after it has closed.

@@ -74,10 +74,7 @@ impl Engine {
         let record = self
             .raw
             .flush(slices.iter().map(|slice| slice.0.on(self.raw.id())))?;
-        let returns = Returns {
-            fill: |_, _| {},
-            renew: |_| false,
-        };
+        let returns = Returns::unchanged(|_| false);
         // SAFETY: the request is new, and of the lease's engine.
         Ok(record.map(|record| unsafe { Request::new(self.raw.lease(), record, (), returns) }))
     }

@@ -5,9 +5,14 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
+use arrayvec::ArrayVec;
+
+use super::wait_set::sealed::{Watch, Watched};
 use crate::engine::raw::Lease;
+use crate::engine::waiting::Waiter;
 use crate::error::{Error, ErrorKind, Result};
-use crate::protocol;
+use crate::protocol::limits::MAX_GROUP;
+use crate::protocol::{self, Range};
 
 /// How a request gives back its `T`.
 pub(super) struct Returns<T> {
@@ -15,12 +20,27 @@ pub(super) struct Returns<T> {
     pub fill: fn(&mut T, &protocol::Request),
     /// Gives its buffers fresh storage, and tells whether that could be done.
     pub renew: fn(&mut T) -> bool,
+    /// The buffers of a receive with their tags, if the engine owns their memory. Otherwise none.
+    pub owned_buffers: fn(&T) -> ArrayVec<(Range, u32), MAX_GROUP>,
 }
 
-/// The engine's record of a request, which is released when this is dropped.
+impl<T> Returns<T> {
+    /// For a request that receives nothing.
+    pub fn unchanged(renew: fn(&mut T) -> bool) -> Self {
+        Self {
+            fill: |_, _| {},
+            renew,
+            owned_buffers: |_| ArrayVec::new(),
+        }
+    }
+}
+
+/// The engine's record of a request. Its holder must release or abandon it.
 struct Record {
     request: NonNull<protocol::Request>,
     lease: Arc<Lease>,
+    /// Its place among the channel's receives.
+    number: u64,
 }
 
 // SAFETY: the record is made of atomics and a mutex.
@@ -36,22 +56,30 @@ impl Record {
     }
 }
 
-impl Drop for Record {
-    #[inline]
-    fn drop(&mut self) {
-        self.get().release();
-    }
+/// What a request does beyond the plain waiting for its result.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Manner {
+    Plain,
+    /// Its drop passes its messages on to later receives.
+    PassesOn,
+    /// It passes them on too, and gives its buffers back after a failure as after a success.
+    Cancelled,
 }
 
 /// A send, receive or flush under way. It gives back a `T`, which holds its buffers.
 ///
-/// Dropping it does not cancel it: the message is still sent or received, and the buffer is
-/// freed once the network is done with it.
+/// Poll it with [`test`](Request::test), block on it with [`wait`](Request::wait), watch it in a
+/// [`WaitSet`](crate::WaitSet), or `.await` it.
+///
+/// Dropping a request does not cancel it: the message is still sent or received, and the buffer is
+/// freed once the network is done with it. So a receive that is dropped swallows a message. To
+/// keep that message, [`cancel`](Request::cancel) the receive.
 #[must_use = "a request gives its buffer back, or tells of its failure"]
 pub struct Request<T> {
     /// `None` once the buffers have been given back.
     open: Option<(Record, T)>,
     returns: Returns<T>,
+    manner: Manner,
 }
 
 #[cold]
@@ -72,8 +100,67 @@ impl<T> Request<T> {
         payload: T,
         returns: Returns<T>,
     ) -> Self {
-        let open = Some((Record { request, lease }, payload));
-        Self { open, returns }
+        let number = 0;
+        let open = Some((
+            Record {
+                request,
+                lease,
+                number,
+            },
+            payload,
+        ));
+        Self {
+            open,
+            returns,
+            manner: Manner::Plain,
+        }
+    }
+
+    /// Notes that the request is the newest receive of its channel.
+    #[inline]
+    pub(super) fn numbered(mut self) -> Self {
+        if let Some((record, _)) = &mut self.open {
+            record.number = record.lease.count_receive();
+        }
+        self
+    }
+
+    pub(super) fn pass_messages_on(&mut self) {
+        self.manner = self.manner.max(Manner::PassesOn);
+    }
+
+    pub(super) fn into_cancelled<U>(
+        mut self,
+        convert: fn(T) -> U,
+        returns: Returns<U>,
+    ) -> Request<U> {
+        if let Some((record, _)) = &self.open {
+            record.lease.cancel(record.get());
+        }
+        let open = self
+            .open
+            .take()
+            .map(|(record, payload)| (record, convert(payload)));
+        Request {
+            open,
+            returns,
+            manner: Manner::Cancelled,
+        }
+    }
+
+    /// Releases the record, and gives the buffers back.
+    #[inline]
+    fn finish(&mut self) -> Option<T> {
+        let (record, payload) = self.open.take()?;
+        record.get().release();
+        Some(payload)
+    }
+
+    /// Whether [`Request::test`] would find nothing yet. This is one load from memory, and does not
+    /// drive the engine: [`Engine::progress`](crate::Engine::progress) does so for all requests.
+    #[inline]
+    pub fn is_pending(&self) -> bool {
+        (self.open.as_ref()).is_some_and(|(record, _)| record.get().is_pending())
     }
 
     /// Drives the engine, and returns the result if the request has completed. It never blocks.
@@ -84,14 +171,17 @@ impl<T> Request<T> {
     #[inline]
     pub fn test(&mut self) -> Result<Option<T>> {
         let (record, payload) = self.open.as_mut().ok_or_else(spent)?;
-        if !record.lease.engine.test(record.get())? {
-            return Ok(None);
+        match record.lease.engine.test(record.get()) {
+            Ok(false) => return Ok(None),
+            Ok(true) => {}
+            Err(_) if self.manner == Manner::Cancelled && record.get().has_failed_quietly() => {}
+            Err(error) => return Err(error),
         }
         (self.returns.fill)(payload, record.get());
-        Ok(self.open.take().map(|(_, payload)| payload))
+        Ok(self.finish())
     }
 
-    /// Polls until the request completes.
+    /// Blocks until the request completes. It polls for a millisecond at most, and then sleeps.
     ///
     /// # Errors
     /// As for [`Request::test`], or [`ErrorKind::TimedOut`], after which it is still pending.
@@ -100,8 +190,8 @@ impl<T> Request<T> {
         if let Some(result) = self.test()? {
             return Ok(result);
         }
-        let lease = self.open.as_ref().ok_or_else(spent)?.0.lease.clone();
-        lease.engine.wait(timeout, "the request", || self.test())
+        let Watch { engine, subject } = self.subject().ok_or_else(spent)?;
+        Waiter::for_thread(engine, Some(subject)).wait(timeout, "the request", || self.test())
     }
 
     /// Gives back the buffers of a failed request, with unspecified contents.
@@ -113,9 +203,40 @@ impl<T> Request<T> {
     pub fn recover(&mut self) -> Option<T> {
         let (record, payload) = self.open.as_mut()?;
         let is_peer_lost = record.lease.poll_peer_lost();
-        let is_safe = record.get().has_failed_quietly()
-            || (is_peer_lost && record.get().outcome().is_err() && (self.returns.renew)(payload));
-        self.open.take_if(|_| is_safe).map(|(_, payload)| payload)
+        let is_quiet = record.get().has_failed_quietly();
+        if !(is_quiet || is_peer_lost && record.get().outcome().is_err()) {
+            return None;
+        } else if self.manner == Manner::Cancelled {
+            (self.returns.fill)(payload, record.get());
+        }
+        (is_quiet || (self.returns.renew)(payload)).then(|| self.finish())?
+    }
+}
+
+impl<T> Watched for Request<T> {
+    fn subject(&self) -> Option<Watch<'_>> {
+        let (record, _) = self.open.as_ref()?;
+        let (engine, subject) = (&record.lease.engine, record.lease.end_of(record.get()));
+        Some(Watch { engine, subject })
+    }
+}
+
+impl<T> Drop for Request<T> {
+    #[inline]
+    fn drop(&mut self) {
+        let Some((record, payload)) = &self.open else {
+            return;
+        };
+        let buffers = (self.manner != Manner::Plain).then(|| (self.returns.owned_buffers)(payload));
+        match buffers.filter(|buffers| !buffers.is_empty()) {
+            // SAFETY: the buffers are the receive's, and their only owner is about to be dropped.
+            Some(buffers) => unsafe {
+                record
+                    .lease
+                    .abandon((record.get(), record.number), &buffers)
+            },
+            None => record.get().release(),
+        }
     }
 }
 
@@ -146,6 +267,12 @@ impl<T> Refused<T> {
 impl<T> From<Refused<T>> for Error {
     fn from(refused: Refused<T>) -> Self {
         refused.error
+    }
+}
+
+impl<T> From<Refused<T>> for std::io::Error {
+    fn from(refused: Refused<T>) -> Self {
+        refused.error.into()
     }
 }
 

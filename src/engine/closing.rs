@@ -8,7 +8,7 @@ use super::{dead_peers, packets};
 use crate::error::{Error, ErrorKind};
 use crate::fabric::Fabric;
 use crate::protocol::close::{self, Shutdown, Wait};
-use crate::protocol::{ListenerId, ReceiverId, SenderId};
+use crate::protocol::{ListenerId, Place, ReceiverId, SenderId};
 
 /// What requests fail with after an orderly close.
 pub(super) fn closed() -> Error {
@@ -28,6 +28,7 @@ pub(super) struct ClosedSender {
 
 impl<F: Fabric> Core<F> {
     pub(super) fn close_listener(&mut self, id: ListenerId) {
+        self.common.note_change(Place::Listener(id));
         for receiver in self.common.listeners.close(id) {
             self.close_receiver(receiver);
             self.forget_receiver(receiver);

@@ -233,6 +233,7 @@ impl<F: Fabric> Core<F> {
                 failure.inspect(|error| self.flushes.get(index).fail(error));
                 common.regions.release(region);
                 self.flushes.get(index).finish_part();
+                self.note_flush();
             }
             Goal::Stage(id) => {
                 let peer = &mut self.peers.table[id];

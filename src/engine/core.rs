@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use arrayvec::ArrayVec;
 
+use super::blocks::Blocks;
 use super::device_copy::Failed;
 use super::memory::Memory;
 use super::network::Network;
@@ -12,6 +13,7 @@ use super::rails::Rails;
 use super::receive::{self, Receives};
 use super::route::{Peer, Peers};
 use super::transmit::Transmitter;
+use super::watchers::Watchers;
 use super::writes;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::Fabric;
@@ -53,6 +55,8 @@ pub(crate) struct Core<F: Fabric> {
     pub(super) receives: Receives,
     pub(super) memory: Memory,
     pub(super) flushes: Requests,
+    pub(super) blocks: Blocks,
+    pub(super) watchers: Watchers,
     pub(super) shutdown: Option<Shutdown>,
     pub common: Common,
     pub peers: Peers,
@@ -99,6 +103,8 @@ impl<F: Fabric> Core<F> {
             receives,
             memory: Memory::default(),
             flushes: Requests::default(),
+            blocks: Blocks::default(),
+            watchers: Watchers::default(),
             shutdown: None,
             peers: Peers::new(&common),
             common,

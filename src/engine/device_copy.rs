@@ -55,16 +55,11 @@ impl DeviceCopies {
     pub fn place<F: Fabric>(
         &mut self,
         network: &mut Network<F>,
-        (
-            receiver,
-            Delivery {
-                request,
-                mut target,
-            },
-        ): (&RecvChannel, Delivery),
+        (receiver, delivery): (&RecvChannel, Delivery),
         payload: &[u8],
         common: &mut Common,
     ) {
+        let (request, mut target) = (delivery.request, delivery.target);
         let longest = network
             .pool
             .size()
@@ -78,8 +73,8 @@ impl DeviceCopies {
             let goal = Goal::Place(
                 receiver.id(),
                 Delivery {
-                    request,
                     target: front,
+                    ..delivery
                 },
             );
             self.add(network, (goal, 0, front), piece);

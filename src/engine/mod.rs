@@ -4,15 +4,19 @@
 //!   and [`network`] holds them together.
 //! - [`writes`], [`packets`], [`transmit`], [`receive`], [`device_copy`], [`memory`] and
 //!   [`dead_peers`] each do one job on a `Network`.
-//! - [`core`] has the data calls, with [`at_once`], [`completions`], [`registering`], [`timers`]
-//!   and [`closing`] above it. They have no lock, thread or clock, so the model tests can drive
-//!   them.
-//! - [`shared`] adds the lock and the clock, [`progress_thread`] the thread, and [`raw`] is what
-//!   the public API and the NCCL plugin call.
+//! - [`core`] has the data calls. Above it are [`at_once`], [`completions`], [`cancelling`],
+//!   [`copied_sends`], [`registering`], [`timers`], [`watching`] and [`closing`]. They have no lock,
+//!   thread or clock, so the model tests can drive them.
+//! - [`shared`] adds the lock and the clock, and [`progress_thread`] the thread. [`raw`] is what the
+//!   public API and the NCCL plugin call, and [`waiting`] lets the public API sleep.
 
 mod at_once;
+mod bell;
+mod blocks;
+mod cancelling;
 mod closing;
 mod completions;
+mod copied_sends;
 mod copy;
 mod core;
 mod dead_peers;
@@ -21,6 +25,7 @@ mod identity;
 mod memory;
 mod network;
 mod operations;
+mod pace;
 mod packet_pool;
 mod packets;
 mod progress_thread;
@@ -35,4 +40,7 @@ mod storage;
 mod tests;
 mod timers;
 mod transmit;
+pub(crate) mod waiting;
+mod watchers;
+mod watching;
 mod writes;

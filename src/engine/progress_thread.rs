@@ -3,10 +3,11 @@
 
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use super::bell::Bell;
 use super::closing::closed;
 use super::shared::{Activity, Shared};
 use crate::error::{Error, ErrorKind, Result};
@@ -27,14 +28,14 @@ fn longest_sleep(activity: Activity) -> Duration {
 #[derive(Default)]
 struct Roster {
     engines: Vec<Arc<Shared>>,
-    thread: Option<JoinHandle<()>>,
+    /// With the bell that ends its sleep.
+    thread: Option<(JoinHandle<()>, Arc<Bell>)>,
 }
 
 /// The standard library's locks, because they keep no global state for a fork to tear.
 #[derive(Default)]
 struct Progress {
     roster: Mutex<Roster>,
-    changed: Condvar,
 }
 
 /// Never freed. A forked child starts over with none, since the parent's may be locked.
@@ -80,34 +81,48 @@ impl Progress {
         self.roster.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn run(&self) {
-        let (me, mut sleep, mut spin_until) = (thread::current().id(), FIRST_SLEEP, None);
-        let mut engines = Vec::new();
+    fn run(&self, bell: &Arc<Bell>) {
+        let (mut sleep, mut spin_until) = (FIRST_SLEEP, None);
+        let (mut visits, mut descriptors, mut sleeper) = (Vec::new(), Vec::new(), Vec::new());
         loop {
             let roster = self.lock();
-            if roster.thread.as_ref().map(|t| t.thread().id()) != Some(me) {
+            if !(roster.thread.as_ref()).is_some_and(|(_, current)| Arc::ptr_eq(current, bell)) {
                 return;
             }
-            engines.extend(roster.engines.iter().cloned());
+            visits.extend(roster.engines.iter().map(|it| (it.clone(), Activity::Idle)));
             drop(roster);
-            let activities = engines.drain(..).map(|engine| engine.visit());
-            let activity = activities.max().unwrap_or(Activity::Idle);
-
+            visits
+                .iter_mut()
+                .for_each(|(engine, activity)| *activity = engine.visit());
+            let activity = visits
+                .iter()
+                .map(|visit| visit.1)
+                .max()
+                .unwrap_or(Activity::Idle);
             if activity == Activity::Answering {
                 (sleep, spin_until) = (FIRST_SLEEP, Some(Instant::now() + SPIN_TIME));
             }
             spin_until = spin_until.filter(|&end| Instant::now() < end);
             if spin_until.is_some() {
+                visits.clear();
                 thread::yield_now();
                 continue;
             }
             sleep = (sleep * 2).min(longest_sleep(activity));
-            let roster = self.lock();
-            if roster.thread.is_some() {
-                drop(self.changed.wait_timeout(roster, sleep));
-            }
+            descriptors.clear();
+            let plans = visits
+                .drain(..)
+                .map(|(it, activity)| it.plan_sleep(activity, &mut descriptors));
+            let timeout = plans.fold(sleep, Duration::min);
+            bell.sleep(&descriptors, timeout, &mut sleeper);
         }
     }
+}
+
+/// Ends the thread's sleep.
+pub(super) fn rouse() {
+    let bell = (Progress::get().lock().thread.as_ref()).map(|(_, bell)| bell.clone());
+    bell.inspect(|bell| bell.ring());
 }
 
 pub(super) fn add(engine: Arc<Shared>) -> Result<()> {
@@ -120,9 +135,16 @@ pub(super) fn add(engine: Arc<Shared>) -> Result<()> {
     let progress = Progress::get();
     let mut roster = progress.lock();
     if roster.thread.is_none() {
-        let spawned = crate::thread::spawn("fabwire", || progress.run());
+        let spawned = Bell::new().map(Arc::new).and_then(|bell| {
+            let its_bell = bell.clone();
+            Ok((
+                crate::thread::spawn("fabwire", move || progress.run(&its_bell))?,
+                bell,
+            ))
+        });
         roster.thread = Some(spawned.map_err(|cause| {
-            let message = format!("cannot start the progress thread: {cause}; see `ulimit -u`");
+            let message =
+                format!("cannot start the progress thread: {cause}; see `ulimit -u` and `-n`");
             Error::new(ErrorKind::Exhausted, message)
         })?);
     }
@@ -142,9 +164,22 @@ pub(super) fn close(engine: &Shared) {
     let thread = roster.thread.take_if(|_| last);
     drop(roster);
     // A logger that runs on the thread may drop the last engine.
-    if let Some(thread) = thread.filter(|it| it.thread().id() != thread::current().id()) {
-        progress.changed.notify_all();
+    if let Some((thread, bell)) = thread.filter(|it| it.0.thread().id() != thread::current().id()) {
+        bell.ring();
         // A panic there has been reported already.
         let _ = thread.join();
+    }
+}
+
+/// Like [`close`], on a thread of its own, which then calls `then`.
+pub(super) fn close_in_background(engine: &Arc<Shared>, then: impl Fn() + Clone + Send + 'static) {
+    let (its_engine, its_then) = (engine.clone(), then.clone());
+    let spawned = crate::thread::spawn("fabwire-close", move || {
+        close(&its_engine);
+        its_then();
+    });
+    if spawned.is_err() {
+        close(engine);
+        then();
     }
 }

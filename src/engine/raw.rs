@@ -3,30 +3,33 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
-use super::closing::closed_for;
+pub(crate) use super::blocks::BLOCK_LEN;
+use super::closing::{ClosedSender, closed_for};
 pub(crate) use super::core::Caller;
 use super::core::Settings;
 pub(crate) use super::memory::Extent;
 use super::rails::Registrations;
 use super::registering::Begun;
 use super::shared::{Core, LEAST_WAIT, Shared};
-pub(crate) use super::storage::zeroed;
+use super::storage::zeroed_pages;
+pub(crate) use super::watchers::{Subject, Until};
 use super::{identity, progress_thread};
 use crate::config::Values;
 use crate::error::Result;
 use crate::fabric::{Access, AnyFabric, MemoryKind, random};
 use crate::protocol::{
-    Handle, ListenerId, PeerId, Range, ReceiverId, RecvChannel, RegionId, Request, SendChannel,
-    SenderId,
+    Handle, Identity, Lifetime, ListenerId, PeerId, Place, Range, ReceiverId, RecvChannel,
+    RegionId, Request, SendChannel, SenderId,
 };
 use crate::stats::EngineStats;
 
 /// Clones are the same engine, which closes with the last of them.
 #[derive(Clone)]
 pub(crate) struct Engine {
-    shared: Arc<Shared>,
+    pub(super) shared: Arc<Shared>,
     owner: Arc<Owner>,
 }
 
@@ -49,7 +52,8 @@ impl Drop for Owner {
     fn drop(&mut self) {
         match self.is_inherited() {
             true => std::mem::forget(self.shared.clone()),
-            false => progress_thread::close(&self.shared),
+            false if self.shared.may_block() => progress_thread::close(&self.shared),
+            false => progress_thread::close_in_background(&self.shared, || ()),
         }
     }
 }
@@ -85,7 +89,7 @@ impl Engine {
     }
 
     /// The engine for destructors, which also run in a forked child.
-    fn unless_inherited(&self) -> Option<&Shared> {
+    pub(super) fn unless_inherited(&self) -> Option<&Shared> {
         (!self.owner.is_inherited()).then_some(&self.shared)
     }
 
@@ -131,15 +135,18 @@ impl Engine {
         self.unless_inherited().map(progress_thread::close);
     }
 
-    /// Calls `test`, which polls, until it has an answer or `timeout` has passed.
-    #[inline]
-    pub fn wait<T>(
-        &self,
-        timeout: Duration,
-        what: &str,
-        test: impl FnMut() -> Result<Option<T>>,
-    ) -> Result<T> {
-        self.shared.wait(timeout, what, test)
+    /// Closes the engine on another thread, which then calls `then`.
+    pub fn close_in_background(&self, then: impl Fn() + Clone + Send + 'static) {
+        self.shared.forbid_blocking();
+        match self.unless_inherited() {
+            Some(_) => progress_thread::close_in_background(&self.shared, then),
+            None => then(),
+        }
+    }
+
+    /// Drives the engine once.
+    pub fn poll(&self) {
+        self.shared.with(|core| self.shared.poll(core));
     }
 
     /// Drives the engine, and tells whether a request of it is done.
@@ -198,10 +205,24 @@ impl Engine {
             .with(|core| core.finish_registration(extent, (made, outcome)))
     }
 
+    /// Like [`Engine::adopt`], for `len` zeroes that start on a page.
+    pub fn allocate(&self, len: usize) -> Result<Range> {
+        let (mut bytes, part) = zeroed_pages(len)?;
+        self.adopt_part(&mut bytes, part)
+    }
+
     /// Registers a vector's bytes, and keeps them until the region is [retired](Engine::retire)
     /// and unused. On failure, `bytes` is left as it was.
     pub fn adopt(&self, bytes: &mut Vec<u8>) -> Result<Range> {
-        let (address, len) = (bytes.as_mut_ptr().expose_provenance(), bytes.len());
+        self.adopt_part(bytes, 0..bytes.len())
+    }
+
+    fn adopt_part(&self, bytes: &mut Vec<u8>, part: std::ops::Range<usize>) -> Result<Range> {
+        assert!(part.end <= bytes.len());
+        let (address, len) = (
+            bytes.as_mut_ptr().expose_provenance() + part.start,
+            part.len(),
+        );
         let (kind, access) = (MemoryKind::Host, Access::SendAndReceive);
         // SAFETY: the engine takes the allocation just below.
         let region = unsafe {
@@ -271,7 +292,20 @@ impl Engine {
 
     fn lease_on(&self, end: End) -> Arc<Lease> {
         let engine = self.clone();
-        Arc::new(Lease { engine, end })
+        let receives = AtomicU64::new(0);
+        Arc::new(Lease {
+            engine,
+            end,
+            receives,
+        })
+    }
+
+    /// The identity of a peer that has a channel, and its first address.
+    pub fn describe_peer(&self, id: PeerId) -> (Identity, String) {
+        self.shared.with(|core| {
+            let peer = &core.peers.table[id];
+            (*peer.identity(), peer.address_name().into())
+        })
     }
 
     pub fn listen(&self) -> Result<(Listener, Handle)> {
@@ -288,6 +322,7 @@ impl Engine {
             shared: self.shared.clone(),
             id,
             lease: self.lease_on(End::Sender(id)),
+            is_closed: false,
         })
     }
 }
@@ -302,9 +337,51 @@ enum End {
 pub(crate) struct Lease {
     pub engine: Engine,
     end: End,
+    /// How many receives have been [counted](Lease::count_receive).
+    receives: AtomicU64,
 }
 
 impl Lease {
+    /// The end of a request of the channel, as something to wait for.
+    pub fn end_of(&self, request: &Request) -> Subject {
+        let place = match self.end {
+            End::Sender(id) => Place::Sender(id),
+            End::Receiver(id) => Place::Receiver(id),
+            End::None => Place::Engine,
+        };
+        (place, Until::Ended(std::ptr::from_ref(request).addr()))
+    }
+
+    /// Gives a receive its number, for [`Lease::abandon`].
+    #[inline]
+    pub fn count_receive(&self) -> u64 {
+        self.receives.fetch_add(1, Relaxed)
+    }
+
+    /// See [`Core::cancel`].
+    pub fn cancel(&self, request: &Request) {
+        if let End::Receiver(id) = self.end {
+            (self.engine.shared).with(|core| core.cancel(id, std::ptr::from_ref(request).addr()));
+        }
+    }
+
+    /// Takes the place of [`Request::release`] for the receive with the number `posted`.
+    ///
+    /// # Safety
+    /// As for [`Core::abandon`].
+    pub unsafe fn abandon(&self, (request, posted): (&Request, u64), buffers: &[(Range, u32)]) {
+        if let End::Receiver(id) = self.end {
+            let abandoned = self.receives.load(Relaxed);
+            let request = (
+                std::ptr::from_ref(request).addr(),
+                Lifetime { posted, abandoned },
+            );
+            // SAFETY: the caller's promise.
+            self.engine
+                .clean_up(|core| unsafe { core.abandon(id, request, buffers) });
+        }
+    }
+
     /// Drives the engine, and tells whether the channel's peer has failed. The peer will then
     /// never confirm that it has stopped writing.
     pub fn poll_peer_lost(&self) -> bool {
@@ -336,6 +413,11 @@ pub(crate) struct Listener {
 }
 
 impl Listener {
+    /// A channel to accept, as something to wait for.
+    pub fn next_channel(&self) -> Subject {
+        (Place::Listener(self.id), Until::Ready)
+    }
+
     /// Drives the engine, and returns the oldest waiting channel, if any.
     pub fn accept(&self) -> Result<Option<Receiver>> {
         let shared = &self.engine.shared;
@@ -359,12 +441,18 @@ impl Drop for Listener {
     }
 }
 
-/// Dropping a sender closes the channel, and waits until completed sends are known to have arrived.
+/// A close of a sender that is under way, and when it began.
+#[derive(Clone, Copy)]
+pub(crate) struct Closing(ClosedSender, Instant);
+
+/// Dropping a sender [closes](Sender::close) the channel. On an engine with futures, the drop only
+/// begins that.
 pub(crate) struct Sender {
     /// The same as the lease's, one pointer nearer.
     shared: Arc<Shared>,
     pub id: SenderId,
     pub lease: Arc<Lease>,
+    is_closed: bool,
 }
 
 impl Sender {
@@ -393,14 +481,68 @@ impl Sender {
     pub fn send(&self, source: Range, tag: u32) -> Result<NonNull<Request>> {
         self.shared.with(|core| core.send(self.id, source, tag))
     }
+
+    /// Like [`Sender::send`], for a copy of at most [`BLOCK_LEN`] bytes.
+    pub fn send_copy(&self, bytes: &[u8], tag: u32) -> Result<NonNull<Request>> {
+        loop {
+            if let Some(outcome) = self.shared.with(|core| core.send_copy(self.id, bytes, tag)) {
+                return outcome;
+            }
+            let block = self.lease.engine.allocate(BLOCK_LEN)?;
+            // SAFETY: the block is new, and the engine owns it.
+            self.shared.with(|core| unsafe { core.add_block(block) });
+        }
+    }
+
+    /// The answer to the connection, as something to wait for.
+    pub fn answer(&self) -> Subject {
+        (Place::Sender(self.id), Until::Ready)
+    }
+
+    /// Whatever may end a close, as something to wait for.
+    pub fn change(&self) -> Subject {
+        (Place::Sender(self.id), Until::Changed)
+    }
+
+    /// `None` if the close has begun before, and in a forked child.
+    pub fn begin_close(&mut self) -> Option<Closing> {
+        let was_closed = std::mem::replace(&mut self.is_closed, true);
+        let shared = self
+            .lease
+            .engine
+            .unless_inherited()
+            .filter(|_| !was_closed)?;
+        Some(Closing(
+            shared.with(|core| core.close_sender(self.id)),
+            Instant::now(),
+        ))
+    }
+
+    /// Drives the engine, and tells whether the wait of a close is over.
+    pub fn poll_close(&self, Closing(closed, start): Closing) -> bool {
+        let is_over =
+            (self.shared).poll_close((start, Duration::ZERO), |core| core.sender_wait(closed));
+        if is_over {
+            self.shared.with(|core| core.stop_waiting_for(closed));
+        }
+        is_over
+    }
+
+    /// Closes the channel, and waits until completed sends are known to have arrived.
+    pub fn close(&mut self) {
+        if let Some(Closing(closed, _)) = self.begin_close() {
+            self.shared
+                .linger(Duration::ZERO, |core| core.sender_wait(closed));
+            self.shared.with(|core| core.stop_waiting_for(closed));
+        }
+    }
 }
 
 impl Drop for Sender {
     fn drop(&mut self) {
-        if let Some(shared) = self.lease.engine.unless_inherited() {
-            let closed = shared.with(|core| core.close_sender(self.id));
-            shared.linger(Duration::ZERO, |core| core.sender_wait(closed));
-            shared.with(|core| core.stop_waiting_for(closed));
+        match self.shared.may_block() {
+            true => self.close(),
+            false => _ = self.begin_close(),
         }
     }
 }
@@ -417,6 +559,21 @@ impl Receiver {
     pub fn with_channel<T>(&self, call: impl FnOnce(&RecvChannel) -> T) -> T {
         let id = self.id;
         (self.shared).with(|core| call(&core.peers.table[id.peer].channels.receivers[id.entry]))
+    }
+
+    /// See [`Core::probe`]. It drives the engine unless a message waits already.
+    pub fn probe(&self) -> Result<Option<(u32, usize)>> {
+        let probe = || self.shared.with(|core| core.probe(self.id));
+        match probe()? {
+            None => self.lease.engine.poll(),
+            found => return Ok(found),
+        }
+        probe()
+    }
+
+    /// A message for a probe, as something to wait for.
+    pub fn next_message(&self) -> Subject {
+        (Place::Receiver(self.id), Until::Ready)
     }
 
     /// Posts one buffer in the usual case. After `None`, [`Receiver::recv`] does so or says why.

@@ -244,7 +244,9 @@ fn deliver<F: Fabric>(
         delivery,
         payload,
     } = arrival;
-    let Delivery { request, target } = delivery;
+    let Delivery {
+        request, target, ..
+    } = delivery;
     match (target.on_device, payload.is_empty()) {
         (true, false) => return copies.place(network, (receiver, delivery), payload, common),
         (true, true) => {}

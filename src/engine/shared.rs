@@ -1,7 +1,8 @@
-//! The lock around an engine's core, its clock, and the ways to wait on it.
+//! The lock around an engine's core, its clock, and the polling of it.
 
 use std::mem;
 use std::ops::{Deref, DerefMut};
+use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -12,8 +13,9 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::at_once::Opened;
 use super::closing::closed_for;
-use crate::error::{Error, ErrorKind, Result};
-use crate::fabric::{AnyFabric, Found};
+use super::pace::{Pace, nap_after};
+use crate::error::Error;
+use crate::fabric::{AnyFabric, Fabric, Found, Sleep};
 use crate::protocol::close::Wait;
 use crate::protocol::{Notice, Request};
 
@@ -34,12 +36,8 @@ pub(super) const LEAST_WAIT: Duration = Duration::from_millis(250);
 /// The most rounds of polls and timers in one turn of the progress thread.
 const ROUNDS_PER_TURN: usize = 256;
 
-/// A waiting caller lets other threads run, and reads the clock, after this many polls.
-const POLLS_PER_YIELD: u32 = 32;
-
-/// A wait with no news for this long sleeps between polls.
-const SPIN_TIME: Duration = Duration::from_millis(20);
-const NAP: Duration = Duration::from_micros(50);
+/// While callers sleep and another polls, the progress thread looks this often whether it still does.
+const CHECK_ON_POLLER: Duration = Duration::from_micros(500);
 
 /// What the progress thread found at an engine.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,6 +63,9 @@ pub(super) struct Shared {
     /// [`Core::holds_back`] as of the last unlock.
     holds_back: AtomicBool,
     last_tick: Mutex<Instant>,
+    pace: Mutex<Pace>,
+    /// Whether a future has been made on the engine.
+    is_async: AtomicBool,
     /// When a brief wait, and a patient one, last ran out of time.
     gave_up: Mutex<[Option<Instant>; 2]>,
     patient_wait: Duration,
@@ -129,6 +130,8 @@ impl Shared {
             timers_due: AtomicUsize::new(0),
             holds_back: AtomicBool::new(false),
             last_tick: Mutex::new(Instant::now()),
+            pace: Mutex::new(Pace::new(Instant::now())),
+            is_async: AtomicBool::new(false),
             gave_up: Mutex::default(),
         }
     }
@@ -187,11 +190,30 @@ impl Shared {
 
     #[inline(always)]
     fn unlock(&self, core: Locked<'_>) {
-        let core = core.into_guard();
-        self.holds_back.store(core.holds_back(), Relaxed);
         if !core.common.notices.is_empty() {
-            log_notices(core);
+            return self.unlock_with_notices(core);
         }
+        self.holds_back.store(core.holds_back(), Relaxed);
+        drop(core.into_guard());
+    }
+
+    /// Unlocks first, because a logger or a waker may take long, call the engine, or panic.
+    #[cold]
+    #[inline(never)]
+    fn unlock_with_notices(&self, mut core: Locked<'_>) {
+        let wakers = core.follow_changes();
+        let notices = Vec::from_iter(core.common.notices.drain(..));
+        self.holds_back.store(core.holds_back(), Relaxed);
+        drop(core.into_guard());
+        // The call that happened to find the notices must still return its own result.
+        for notice in notices {
+            drop(catch_unwind(|| match &notice {
+                Notice::Warning(error) => log::warn!("{error}"),
+                Notice::Detail(error) => log::debug!("{error}"),
+                Notice::Changed(_) => {}
+            }));
+        }
+        (wakers.into_iter()).for_each(|waker| drop(catch_unwind(|| waker.wake())));
     }
 
     /// Polls for the owner.
@@ -306,65 +328,108 @@ impl Shared {
         activity
     }
 
-    /// Calls `test`, which polls, until it has an answer or `timeout` has passed.
-    #[inline]
-    pub fn wait<T>(
-        &self,
-        timeout: Duration,
-        what: &str,
-        mut test: impl FnMut() -> Result<Option<T>>,
-    ) -> Result<T> {
-        let mut times = None;
-        loop {
-            for _ in 0..POLLS_PER_YIELD {
-                if let Some(answer) = test()? {
-                    return Ok(answer);
-                }
+    /// How long the progress thread may sleep after its visit. Adds the descriptors that should end
+    /// that sleep.
+    pub fn plan_sleep(&self, activity: Activity, descriptors: &mut Vec<RawFd>) -> Duration {
+        if !self.pace().needs_thread() {
+            return Duration::MAX;
+        }
+        let core = self
+            .core
+            .try_lock()
+            .filter(|_| activity != Activity::OwnerPolls);
+        let Some(mut core) = core else {
+            return CHECK_ON_POLLER;
+        };
+        let quiet = self.pace().quiet_time(core.traffic(), Instant::now());
+        // Only another try gets past a provider that has refused something.
+        let mut sleep = if core.chores() == 0 {
+            Duration::MAX
+        } else {
+            nap_after(quiet)
+        };
+        for endpoint in &mut core.network.rails.endpoints {
+            match endpoint.prepare_sleep() {
+                Sleep::On(descriptor) => descriptors.push(descriptor),
+                Sleep::NotNow => sleep = Duration::ZERO,
+                Sleep::Blindly => sleep = sleep.min(nap_after(quiet)),
             }
-            let (now, traffic) = (Instant::now(), self.core.lock().traffic());
-            let (start, news, seen) = times.get_or_insert((now, now, traffic));
-            if now - *start >= timeout {
-                let message = format!("{what} is still pending after {timeout:?}");
-                return Err(Error::new(ErrorKind::TimedOut, message));
-            }
-            if mem::replace(seen, traffic) != traffic {
-                *news = now;
-            }
-            match now - *news < SPIN_TIME {
+        }
+        sleep
+    }
+
+    /// Lock the core first, if both are needed.
+    pub fn pace(&self) -> MutexGuard<'_, Pace> {
+        self.pace.lock()
+    }
+
+    /// Changes whenever more than a heartbeat is sent or received.
+    pub fn traffic(&self) -> u64 {
+        self.core.lock().traffic()
+    }
+
+    pub fn quiet_time(&self, now: Instant) -> Duration {
+        let traffic = self.traffic();
+        self.pace().quiet_time(traffic, now)
+    }
+
+    /// Leaves the polling to the progress thread, from its next visit on.
+    pub fn stop_polling(&self) {
+        self.polled.store(false, Relaxed);
+    }
+
+    pub fn forbid_blocking(&self) {
+        self.is_async.store(true, Relaxed);
+    }
+
+    /// Whether a drop may wait for a peer. It must not in a task, whose thread serves others.
+    pub fn may_block(&self) -> bool {
+        !self.is_async.load(Relaxed)
+    }
+
+    /// Polls while something that is closing is worth waiting for, and for a bounded time. It
+    /// polls itself, because at exit there may be no progress thread.
+    pub fn linger(&self, least: Duration, mut wait: impl FnMut(&mut Core) -> Wait) {
+        let start = Instant::now();
+        while !self.poll_close((start, least), &mut wait) {
+            let now = Instant::now();
+            let quiet = self.quiet_time(now).min(now - start);
+            match Pace::is_worth_spinning(Duration::ZERO, quiet) {
                 true => std::thread::yield_now(),
-                false => std::thread::sleep(NAP),
+                false => std::thread::sleep(nap_after(quiet)),
             }
         }
     }
 
-    /// Polls while something that is closing is worth waiting for, and for a bounded time. It
-    /// runs the timers itself, because at exit there may be no progress thread.
+    /// Polls once for a close that began at `start`, and returns whether its wait is over.
     ///
     /// The bound holds for a series of closes too: soon after one wait has run out, the next of
     /// its kind gets little time. That is `least` for a brief one.
-    pub fn linger(&self, least: Duration, mut wait: impl FnMut(&mut Core) -> Wait) {
-        let start = Instant::now();
-        let test = || {
-            let wait = self.with(|core| {
-                let wait = wait(core);
-                if wait != Wait::Over {
-                    self.poll(core);
-                    self.run_timers(core);
-                }
-                wait
-            });
-            let (kind, full, least) = match wait {
-                Wait::Over => return Ok(Some(())),
-                Wait::Brief => (0, BRIEF_WAIT, least),
-                Wait::Patient => (1, self.patient_wait, LEAST_WAIT),
-            };
-            let (now, gave_up) = (Instant::now(), &mut self.gave_up.lock()[kind]);
-            let follows_another =
-                gave_up.is_some_and(|at| start.saturating_duration_since(at) < full);
-            let is_late = now - start >= if follows_another { least } else { full };
-            Ok(is_late.then(|| *gave_up = Some(now)))
+    pub fn poll_close(
+        &self,
+        (start, least): (Instant, Duration),
+        wait: impl FnOnce(&mut Core) -> Wait,
+    ) -> bool {
+        let wait = self.with(|core| {
+            let wait = wait(core);
+            if wait != Wait::Over {
+                self.poll(core);
+                self.run_timers(core);
+            }
+            wait
+        });
+        let (kind, full, least) = match wait {
+            Wait::Over => return true,
+            Wait::Brief => (0, BRIEF_WAIT, least),
+            Wait::Patient => (1, self.patient_wait, LEAST_WAIT),
         };
-        drop(self.wait(Duration::MAX, "a close", test));
+        let (now, gave_up) = (Instant::now(), &mut self.gave_up.lock()[kind]);
+        let follows_another = gave_up.is_some_and(|at| start.saturating_duration_since(at) < full);
+        let is_late = now - start >= if follows_another { least } else { full };
+        if is_late {
+            *gave_up = Some(now);
+        }
+        is_late
     }
 
     /// Returns once the endpoints are closed. Later calls fail with `error`.
@@ -377,19 +442,5 @@ impl Shared {
     /// Whether the lock can be had. At exit it may be held by the very thread that exits.
     pub fn is_reachable(&self) -> bool {
         self.core.try_lock_for(Duration::from_secs(1)).is_some()
-    }
-}
-
-/// Unlocks first, because a logger may take long, call the engine, or panic.
-#[cold]
-fn log_notices(mut core: MutexGuard<'_, Core>) {
-    let notices = mem::take(&mut core.common.notices);
-    drop(core);
-    for notice in notices {
-        // The call that happened to find the notice must still return its own result.
-        drop(catch_unwind(|| match &notice {
-            Notice::Warning(error) => log::warn!("{error}"),
-            Notice::Detail(error) => log::debug!("{error}"),
-        }));
     }
 }

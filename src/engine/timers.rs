@@ -38,6 +38,7 @@ impl<F: Fabric> Core<F> {
             self.look_for_local_fault();
         }
         self.tidy_memory();
+        self.note_tick();
     }
 
     /// A provider that cannot accept a connection says nothing, and only the peer would notice.

@@ -14,7 +14,8 @@ use super::efa::{self, Tickets};
 use super::failure::{closed, failed};
 use super::interface::{
     Capabilities, Completion, Context, Fabric, Found, Local, MAX_WRITE_PARTS, MemoryKind,
-    Operation, PeerAddress, Posted, Registrar, Registration, Remote, Rights, Signal, Suspect,
+    Operation, PeerAddress, Posted, Registrar, Registration, Remote, Rights, Signal, Sleep,
+    Suspect,
 };
 use super::limits::require_descriptors;
 use super::objects::Objects;
@@ -59,10 +60,17 @@ struct Batch([sys::fi_cq_data_entry; BATCH]);
 unsafe impl Send for Batch {}
 
 impl Endpoint {
+    /// An endpoint for a caller that polls.
+    #[cfg(any(test, feature = "cli"))]
     pub fn open(device: &Device) -> Result<Self> {
+        Self::open_with(device, false)
+    }
+
+    /// With `may_sleep`, the endpoint has a wait descriptor if the provider offers one.
+    pub fn open_with(device: &Device, may_sleep: bool) -> Result<Self> {
         static WARNED: Once = Once::new();
         let info = device.info();
-        let objects = Objects::open(info)?;
+        let objects = Objects::open_with(info, may_sleep)?;
         let (provider, addresses) = (&objects.provider, Addresses::new(&objects, info)?);
         if provider.family == Family::Other {
             WARNED.call_once(|| {
@@ -465,6 +473,12 @@ impl Fabric for Endpoint {
     fn completion(&mut self, index: usize) -> Option<Completion> {
         // A failure stands behind an empty entry.
         (self.decode(&self.batch.0[index % BATCH])).or_else(|| self.failure.take())
+    }
+
+    fn prepare_sleep(&mut self) -> Sleep {
+        self.objects
+            .as_ref()
+            .map_or(Sleep::Blindly, Objects::prepare_sleep)
     }
 
     fn poll_events(&mut self, completions: &mut Vec<Completion>) {

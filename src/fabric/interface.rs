@@ -269,6 +269,16 @@ pub(crate) trait Registrar: Send + Sync {
     ) -> Result<Registration>;
 }
 
+/// How to sleep until an endpoint needs a poll.
+pub(crate) enum Sleep {
+    /// Until this descriptor is readable.
+    On(std::os::fd::RawFd),
+    /// The endpoint needs a poll already.
+    NotNow,
+    /// The endpoint has no wait descriptor.
+    Blindly,
+}
+
 /// What a read of the completion queue returned, as `fi_cq_read` would put it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Found(pub(super) isize);
@@ -346,6 +356,11 @@ pub(crate) trait Fabric: Send {
     fn poll(&mut self, completions: &mut Vec<Completion>) {
         let found = self.read_queue();
         completions.extend((0..self.count_entries(found)).filter_map(|at| self.completion(at)));
+    }
+
+    /// Readies the wait descriptor, after a poll that has found nothing.
+    fn prepare_sleep(&mut self) -> Sleep {
+        Sleep::Blindly
     }
 
     /// Appends the failures that the provider reports apart from its completions, which belong

@@ -55,7 +55,8 @@ pub use info::libfabric_version;
 pub use interface::{Access, MemoryKind};
 pub(crate) use interface::{
     Capabilities, Completion, Context, Descriptor, Fabric, Found, Local, MAX_WRITE_PARTS,
-    Operation, PeerAddress, Posted, Registrar, Registration, Remote, Rights, Signal, Suspect,
+    Operation, PeerAddress, Posted, Registrar, Registration, Remote, Rights, Signal, Sleep,
+    Suspect,
 };
 #[cfg(feature = "nccl")]
 pub(crate) use platform::{EFA_FORK_SAFE, TCP_SMALL_BUFFERS};

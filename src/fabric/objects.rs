@@ -9,6 +9,7 @@ use super::domain::Domain;
 use super::failure::{check, make};
 use super::gpu_reach::{self, Facts, Host, Reach};
 use super::info::{Info, libfabric_version};
+use super::interface::Sleep;
 use super::limits::Shortage;
 use super::memory::{Home, Regions};
 use super::provider::{Family, Provider, Reported};
@@ -22,6 +23,8 @@ pub(super) struct Objects {
     /// `None` once closed.
     domain: Option<Domain>,
     pub queue: *mut sys::fid_cq,
+    /// Readable when `queue` needs a read. The queue owns the descriptor.
+    wait_descriptor: Option<c_int>,
     /// On EFA only, which aborts the process if it has an event to report and no queue for it.
     pub events: *mut sys::fid_eq,
     pub vector: *mut sys::fid_av,
@@ -40,6 +43,11 @@ unsafe impl Send for Objects {}
 
 impl Objects {
     pub fn open(offer: &Info) -> Result<Self> {
+        Self::open_with(offer, false)
+    }
+
+    /// With `may_sleep`, the completion queue gets a wait descriptor where that is known to work.
+    pub fn open_with(offer: &Info, may_sleep: bool) -> Result<Self> {
         let provider = offer.provider();
         if provider.family == Family::Shm
             && let Some(shortage) = Shortage::of_shared_memory(1)
@@ -53,6 +61,7 @@ impl Objects {
         let mut this = Self {
             domain: None,
             queue: null_mut(),
+            wait_descriptor: None,
             events: null_mut(),
             vector: null_mut(),
             endpoint: null_mut(),
@@ -63,7 +72,7 @@ impl Objects {
             provider,
             info,
         };
-        let domain = this.create()?;
+        let domain = this.create(may_sleep && this.provider.has_wait_descriptor())?;
         this.set_options();
         if this.provider.family == Family::Shm {
             let mut name = shm::new_address()?;
@@ -91,7 +100,7 @@ impl Objects {
     }
 
     /// Opens and binds the objects, and gives their domain.
-    fn create(&mut self) -> Result<*mut sys::fid_domain> {
+    fn create(&mut self, can_sleep: bool) -> Result<*mut sys::fid_domain> {
         let &mut Domain { fabric, domain, .. } = self.domain.insert(Domain::open(&self.info)?);
         let (by, info, none) = (&self.provider, self.info.as_ptr(), null_mut());
         // SAFETY: zero is the default of every attribute, and each call gets objects that the
@@ -99,7 +108,10 @@ impl Objects {
         unsafe {
             let mut queue: sys::fi_cq_attr = mem::zeroed();
             queue.format = sys::fi_cq_format_FI_CQ_FORMAT_DATA;
-            queue.wait_obj = sys::fi_wait_obj_FI_WAIT_NONE;
+            queue.wait_obj = match can_sleep {
+                true => sys::fi_wait_obj_FI_WAIT_FD,
+                false => sys::fi_wait_obj_FI_WAIT_NONE,
+            };
             queue.size = (self.info.transmit().size + self.info.receive().size).clamp(1024, 16384);
             let mut vector: sys::fi_av_attr = mem::zeroed();
             vector.type_ = sys::fi_av_type_FI_AV_TABLE;
@@ -107,6 +119,13 @@ impl Objects {
             self.queue = make(by, "fi_cq_open", |out| {
                 sys::fi_cq_open(domain, &mut queue, out, none)
             })?;
+            if can_sleep {
+                let (mut descriptor, command) = (-1, sys::FI_GETWAIT as c_int);
+                let result =
+                    sys::fi_control(self.queue.cast(), command, (&raw mut descriptor).cast());
+                check(by, "fi_control(FI_GETWAIT)", result)?;
+                self.wait_descriptor = Some(descriptor);
+            }
             self.vector = make(by, "fi_av_open", |out| {
                 sys::fi_av_open(domain, &mut vector, out, none)
             })?;
@@ -130,6 +149,19 @@ impl Objects {
             bind(self.queue.cast(), sys::FI_SEND | sys::FI_RECV)?;
         }
         Ok(domain)
+    }
+
+    pub fn prepare_sleep(&self) -> Sleep {
+        let (Some(domain), Some(descriptor)) = (&self.domain, self.wait_descriptor) else {
+            return Sleep::Blindly;
+        };
+        let mut queue = self.queue.cast();
+        // SAFETY: the fabric and its queue are open while the domain is.
+        match unsafe { sys::fi_trywait(domain.fabric, &raw mut queue, 1) } {
+            0 => Sleep::On(descriptor),
+            result if result == -(sys::FI_EAGAIN as c_int) => Sleep::NotNow,
+            _ => Sleep::Blindly,
+        }
     }
 
     fn set_options(&mut self) {

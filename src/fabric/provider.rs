@@ -156,6 +156,11 @@ impl Provider {
         }
     }
 
+    /// Whether a completion queue can have `FI_WAIT_FD`. efa and shm refuse it.
+    pub fn has_wait_descriptor(&self) -> bool {
+        matches!(self.family, Family::Tcp | Family::Verbs)
+    }
+
     fn has_sound_write_data(&self, reported: Reported) -> bool {
         match self.family {
             // rxm crashes the target when the connection is reset during such a write.

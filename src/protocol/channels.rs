@@ -77,6 +77,7 @@ impl Channels {
     ) -> T {
         let sender = &mut self.senders[entry];
         let result = change(sender, outbox, common);
+        sender.tell_followers(common);
         if !sender.is_open() {
             self.review_sender(entry, outbox, common);
         }
@@ -98,7 +99,7 @@ impl Channels {
 
     /// Like [`Channels::change_sender`].
     #[inline]
-    pub(super) fn change_receiver<T>(
+    pub fn change_receiver<T>(
         &mut self,
         entry: Id<ReceiverKey>,
         outbox: &mut Outbox,
@@ -107,6 +108,7 @@ impl Channels {
     ) -> T {
         let receiver = &mut self.receivers[entry];
         let result = change(receiver, outbox, common);
+        receiver.tell_followers(common);
         if !receiver.is_open() {
             self.review_receiver(entry, outbox, common);
         }
@@ -168,7 +170,9 @@ impl Channels {
     ) {
         self.change_receiver(entry, outbox, common, |receiver, outbox, common| {
             if let Some(error) = failure {
-                receiver.requests.get(delivery.request).fail(error);
+                let request = receiver.requests.get(delivery.request);
+                request.set_no_message(delivery.part);
+                request.fail(error);
                 receiver.revoke(Reason::plain(Reason::CLOSED), error, outbox, common);
             }
             receiver.finish(delivery.request, delivery.target.region, common);

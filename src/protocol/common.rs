@@ -5,7 +5,7 @@ use std::collections::BinaryHeap;
 use std::time::Duration;
 
 use super::handle::Handle;
-use super::ids::PeerId;
+use super::ids::{PeerId, Place};
 use super::listeners::{ListenerId, Listeners};
 use super::local::Local;
 use super::regions::Regions;
@@ -18,10 +18,11 @@ use crate::stats::{EngineStats, Profile};
 /// long ago still closes in order.
 const ABORT_MEMORY: Duration = Duration::from_secs(60);
 
-/// Something for the log.
+/// What the engine deals with at the end of a call: a line for the log, or news for those who wait.
 pub(crate) enum Notice {
     Warning(Error),
     Detail(Error),
+    Changed(Place),
 }
 
 pub(crate) struct Common {
@@ -33,7 +34,7 @@ pub(crate) struct Common {
     pub spare_packets: Spares,
     /// Packet counters, and the totals of channels that are gone.
     pub stats: EngineStats,
-    /// For the engine to log, outside its lock.
+    /// For the engine, at the end of the call.
     pub notices: Vec<Notice>,
     /// The sum of all ticks. Pauses of our own process are left out.
     pub now: Duration,
@@ -84,6 +85,7 @@ impl Common {
 
     /// Refuses new channels from now on. Returns the first error that was given for that.
     pub fn close(&mut self, error: &Error) -> Error {
+        self.note_change(Place::Engine);
         self.closed.get_or_insert_with(|| error.clone()).clone()
     }
 
@@ -113,6 +115,13 @@ impl Common {
     pub fn count_send(&mut self, len: usize) {
         if let Some(profile) = &mut self.profile {
             profile.count_send(len);
+        }
+    }
+
+    #[cold]
+    pub fn note_change(&mut self, place: Place) {
+        if !matches!(self.notices.last(), Some(&Notice::Changed(last)) if last == place) {
+            self.notices.push(Notice::Changed(place));
         }
     }
 

@@ -12,7 +12,7 @@ pub(super) mod kind {
     pub const EAGER: u8 = 1;
     /// The next fragment of the channel's eager message.
     pub const FRAGMENT: u8 = 2;
-    /// [`Claim`](super::Claim): holds the place of a rendezvous send that an eager one overtakes.
+    /// [`Reserve`](super::Reserve).
     pub const RESERVE: u8 = 3;
     /// One byte: whether to advertise buffers from now on.
     pub const WANT: u8 = 4;
@@ -20,30 +20,36 @@ pub(super) mod kind {
     pub const DONE: u8 = 5;
     /// [`Finish`](super::Finish).
     pub const FINISH: u8 = 6;
+    /// A buffer's number: the sender has dropped its advertisement, unused.
+    pub const CANCELLED: u8 = 7;
 
     // To a sender.
     /// [`Advert`](super::Advert), then a [`Target`](super::Target) for each rail.
-    pub const ADVERT: u8 = 7;
+    pub const ADVERT: u8 = 8;
     /// [`Credit`](super::Credit).
-    pub const CREDIT: u8 = 8;
+    pub const CREDIT: u8 = 9;
     /// [`Accept`](super::Accept).
-    pub const ACCEPT: u8 = 9;
+    pub const ACCEPT: u8 = 10;
     /// [`Reason`](super::Reason): there will be no channel.
-    pub const REJECT: u8 = 10;
+    pub const REJECT: u8 = 11;
     /// [`Reason`](super::Reason): write no more, and answer with `Finish`.
-    pub const REVOKE: u8 = 11;
+    pub const REVOKE: u8 = 12;
+    /// A buffer's number: drop its advertisement, if that is still unused.
+    pub const CANCEL: u8 = 13;
+    /// Empty: from now on, send `Reserve` for each send that waits for a buffer.
+    pub const ANNOUNCE: u8 = 14;
     /// Empty: everything that was sent has arrived. The receiver's last frame.
-    pub const FINISHED: u8 = 12;
+    pub const FINISHED: u8 = 15;
 
     // To the engine.
     /// [`Connect`](super::Connect).
-    pub const CONNECT: u8 = 13;
+    pub const CONNECT: u8 = 16;
     /// [`Checkpoint`](super::Checkpoint).
-    pub const CHECKPOINT: u8 = 14;
+    pub const CHECKPOINT: u8 = 17;
     /// Empty: all that the last checkpoint covers has arrived.
-    pub const CONFIRM: u8 = 15;
+    pub const CONFIRM: u8 = 18;
     /// Empty: the engine is closing, or has heard that its peer is. Nothing follows an answer.
-    pub const GOODBYE: u8 = 16;
+    pub const GOODBYE: u8 = 19;
 }
 
 wire_structs! {
@@ -73,6 +79,13 @@ wire_structs! {
     Claim {
         tag: U32,
         from: U64,
+    }
+
+    /// Holds the place of a rendezvous send that waits for its buffer: because an eager send
+    /// overtakes it, or because the receiver has asked to be told.
+    Reserve {
+        claim: Claim,
+        len: U64,
     }
 
     /// Starts an eager message.

@@ -202,7 +202,7 @@ impl Victim {
         if let Some(Transit::Packet(packet)) = self.wire.front_mut() {
             // The first id of every table is the same.
             let to = (1 << 32) | u64::from(kind >> 7);
-            let header = FrameHeader::new(kind % 18, to, usize::from(len % 64));
+            let header = FrameHeader::new(kind % 21, to, usize::from(len % 64));
             packet.extend_from_slice(header.as_bytes());
             packet.extend((0..len % 64).map(|index| if index % 8 == 0 { fill } else { 0 }));
         }
@@ -264,6 +264,21 @@ impl Victim {
         }
     }
 
+    fn cancel_or_probe(&mut self, [which, age, _]: [u8; 3]) {
+        let Some(&(id, index, _)) = self.receives.iter().rev().nth(usize::from(age % 4)) else {
+            return;
+        };
+        let (peer, common) = (&mut self.peers.table[id.peer], &mut self.common);
+        let receiver = &mut peer.channels.receivers[id.entry];
+        match which % 4 {
+            0 => drop((
+                receiver.ask_for_announcements(&mut peer.outbox),
+                receiver.probe(),
+            )),
+            _ => receiver.cancel(index, &mut peer.outbox, common),
+        }
+    }
+
     /// Closes a sender, a receiver or everything.
     fn close(&mut self, what: u8) {
         let (peer, common) = (&mut self.peers.table[self.peer], &mut self.common);
@@ -295,7 +310,8 @@ impl Victim {
     fn step(&mut self, [action, arguments @ ..]: [u8; STEP_LEN]) {
         match action {
             0..70 => self.send(arguments),
-            70..140 => self.recv(arguments),
+            70..130 => self.recv(arguments),
+            130..140 => self.cancel_or_probe(arguments),
             140..160 => self.settle(),
             160..210 => _ = self.wire.pop_front().map(|it| self.receive(&it)),
             210..226 => self.transmit(),
@@ -323,7 +339,7 @@ impl Victim {
         for &(id, index, capacity) in &self.receives {
             let request = channels.receivers[id.entry].requests.get(index);
             match request.outcome() {
-                Ok(is_done) => assert!(is_done && request.sizes().all(|len| len <= capacity)),
+                Ok(is_done) => assert!(is_done && request.message_len(0) <= Some(capacity)),
                 Err(_) => assert!(request.has_failed_quietly()),
             }
         }

@@ -40,6 +40,12 @@ const _: () = assert!(size_of::<Fields>() + size_of::<U32>() == Handle::LEN);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Handle(pub(super) Fields);
 
+impl std::hash::Hash for Handle {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.0.as_bytes().hash(state);
+    }
+}
+
 fn invalid(cause: impl fmt::Display) -> Error {
     Error::new(ErrorKind::InvalidHandle, format!("the handle {cause}"))
 }

@@ -5,6 +5,7 @@ use super::table::Id;
 pub(crate) enum PeerKey {}
 pub(crate) enum SenderKey {}
 pub(crate) enum ReceiverKey {}
+pub(crate) enum ListenerKey {}
 
 pub(crate) type PeerId = Id<PeerKey>;
 
@@ -28,6 +29,14 @@ impl<K> Copy for ChannelId<K> {}
 impl<K> PartialEq for ChannelId<K> {
     fn eq(&self, other: &Self) -> bool {
         (self.peer, self.entry) == (other.peer, other.entry)
+    }
+}
+
+impl<K> Eq for ChannelId<K> {}
+
+impl<K> std::hash::Hash for ChannelId<K> {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        (self.peer, self.entry).hash(state);
     }
 }
 
@@ -67,11 +76,24 @@ impl AnyChannel {
     }
 }
 
-/// How far a channel has come on its way to being freed.
+/// What a caller can wait at.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Place {
+    Sender(SenderId),
+    Receiver(ReceiverId),
+    Listener(Id<ListenerKey>),
+    /// The engine itself, which owns the flushes.
+    Engine,
+}
+
+/// Who still has an interest in a channel, and how far it has come on its way to being freed.
 #[derive(Default)]
-pub(super) struct Life {
+pub(crate) struct Life {
+    /// How many sleeping callers and abandoned buffers follow the channel. While there are any,
+    /// each change of the channel is reported in a [`Notice`](super::Notice).
+    pub followers: usize,
     /// Whether the channel has been counted as settled.
-    pub has_settled: bool,
+    pub(super) has_settled: bool,
     /// Whether the caller has let go of it, and of its requests.
-    pub is_forgotten: bool,
+    pub(super) is_forgotten: bool,
 }

@@ -3,20 +3,20 @@
 use std::collections::VecDeque;
 
 use super::frame::Reason;
-use super::ids::ReceiverId;
+use super::ids::{ListenerKey, ReceiverId};
 use super::limits::MAX_BACKLOG;
 use super::table::{Id, Table};
 
-pub(crate) type ListenerId = Id<Listener>;
+pub(crate) type ListenerId = Id<ListenerKey>;
 
-pub(crate) struct Listener {
+struct Listener {
     nonce: u64,
     /// Channels that are open already, so that neither side waits for the other's calls.
     backlog: VecDeque<ReceiverId>,
 }
 
 #[derive(Default)]
-pub(crate) struct Listeners(Table<Listener>);
+pub(crate) struct Listeners(Table<Listener, ListenerKey>);
 
 impl Listeners {
     pub(super) fn open(&mut self, nonce: u64) -> ListenerId {
@@ -35,6 +35,11 @@ impl Listeners {
 
     pub fn enqueue(&mut self, id: ListenerId, receiver: ReceiverId) {
         self.0[id].backlog.push_back(receiver);
+    }
+
+    /// Whether the listener is open, and no channel waits at it.
+    pub fn is_idle(&self, id: ListenerId) -> bool {
+        self.0.get(id).is_some_and(|it| it.backlog.is_empty())
     }
 
     pub fn accept(&mut self, id: ListenerId) -> Option<ReceiverId> {

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::frame::{Advert, Claim, Target, Violation};
+use super::frame::{Advert, Claim, Reserve, Target, Violation};
 use super::limits::{MAX_OPEN, MAX_RAILS};
 use super::queue::Queue;
 use super::regions::Span;
@@ -146,16 +146,25 @@ impl Matcher {
         Claim { tag, from }
     }
 
-    /// Gives a claim for each waiting send that the eager message with this `number` is about to
-    /// overtake, to keep that send's place in the receiver's line.
-    pub fn reserve_overtaken(&mut self, tag: u32, number: u64) -> impl Iterator<Item = Claim> {
-        let claim = self.claim_from_horizon(tag);
-        let sends = self.waiting.iter_mut();
-        let overtaken = sends.filter(move |send| send.tag == tag && send.reserved_after.is_none());
-        overtaken.map(move |send| {
+    /// Keeps a place in the receiver's line for each waiting send that has none, or for those with
+    /// one `tag`. `number` is that of the next eager message.
+    pub fn reserve(&mut self, tag: Option<u32>, number: u64) -> impl Iterator<Item = Reserve> {
+        let from = self.horizon.into();
+        let sends = self.waiting.iter_mut().filter(move |send| {
+            tag.is_none_or(|tag| send.tag == tag) && send.reserved_after.is_none()
+        });
+        sends.map(move |send| {
             send.reserved_after = Some(number);
-            claim
+            let (tag, len) = (send.tag.into(), (send.source.len as u64).into());
+            let claim = Claim { tag, from };
+            Reserve { claim, len }
         })
+    }
+
+    /// Drops the advertisement of the buffer with this `number`. False if a send has used it.
+    pub fn withdraw_offer(&mut self, number: u64) -> bool {
+        let position = self.offers.iter().position(|it| it.advert.number == number);
+        position.inspect(|&at| self.remove_offer(at)).is_some()
     }
 
     /// Eager messages that the receiver has seen can cross no later advertisement.

@@ -10,7 +10,7 @@
 //! 3. If that peer [has output](Peer::has_output), it posts the writes of the senders in
 //!    `outbox.writing`, then packets of control frames and of the senders in `outbox.packing`,
 //!    then [signals](Peer::signals_due). It reports each post that the provider takes.
-//! 4. It logs [`Common::notices`], outside its lock.
+//! 4. It takes [`Common::notices`]: it wakes those who wait for a change, and logs, outside its lock.
 
 #![forbid(unsafe_code)]
 
@@ -52,13 +52,14 @@ pub(crate) use frame::{Frame, Target, Violation};
 #[cfg(fuzzing)]
 pub use fuzzing::fuzz_packets;
 pub use handle::Handle;
-pub(crate) use ids::{PeerId, ReceiverId, SenderId, SenderKey};
+pub(crate) use ids::{Life, PeerId, Place, ReceiverId, SenderId, SenderKey};
 pub(crate) use listeners::ListenerId;
 pub(crate) use local::{Local, WriteLimits};
 pub(crate) use loss::Loss;
+pub(crate) use outbox::Outbox;
 pub(crate) use peer::{Arrival, Peer};
 pub(crate) use peers::Peers;
-pub(crate) use recv_channel::{Delivery, RecvChannel};
+pub(crate) use recv_channel::{Delivery, Lifetime, RecvChannel};
 pub(crate) use regions::{Keys, Range, Region, RegionId, RegionIndex, Span};
 pub(crate) use requests::{Request, RequestIndex, Requests};
 pub(crate) use send_channel::{EAGER_OVERHEAD, Payload, PostedWrite, SendChannel};

@@ -129,6 +129,11 @@ impl<R> Peer<R> {
         &self.identity
     }
 
+    /// The first rail's address, as a person would write it.
+    pub fn address_name(&self) -> &str {
+        self.address_names.first().map_or("", String::as_str)
+    }
+
     pub fn addresses(&self) -> &[Address] {
         &self.addresses
     }

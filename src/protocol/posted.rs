@@ -17,6 +17,8 @@ pub(super) struct Buffer {
     /// `Some` once the buffer is advertised.
     pub token: Option<Token>,
     pub claim: Claimed,
+    /// Whether the sender has been asked to drop the advertisement.
+    pub is_cancelling: bool,
     /// A bit for each piece that has landed, and the sum of their lengths.
     pub pieces: u8,
     pub filled: usize,
@@ -104,6 +106,7 @@ impl Posted {
             part,
             token: None,
             claim,
+            is_cancelling: false,
             pieces: 0,
             filled: 0,
         });

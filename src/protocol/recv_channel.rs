@@ -4,23 +4,26 @@
 //! `Finish` and every write before it have arrived, or when no write can reach it any more.
 
 mod at_once;
+mod cancelling;
 mod eager;
+mod early;
 mod ending;
 mod rendezvous;
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
+use self::cancelling::Deferred;
+pub(crate) use self::cancelling::Lifetime;
+use self::early::{Early, Held};
 use super::common::Common;
 use super::frame::{Done, Eager, Finish, Frame, Violation, kind};
-use super::ids::{AnyChannel, Life, ReceiverId};
+use super::ids::{AnyChannel, Life, Place, ReceiverId};
 use super::limits::{MAX_OPEN, credits_for, eager_bound};
 use super::outbox::Outbox;
 use super::posted::{Buffer, Claimed, Posted};
 use super::reason::{self};
 use super::regions::{RegionIndex, Span};
 use super::requests::{Request, RequestIndex, Requests};
-use super::table::take;
 use super::tokens::{Advertised, Tokens};
 use super::wire::WriteData;
 use crate::error::{Error, ErrorKind, Result};
@@ -36,14 +39,6 @@ enum Phase {
     Ended,
 }
 
-/// A message that has no buffer yet.
-struct Early {
-    tag: u32,
-    /// `None` for a rendezvous message's reservation.
-    payload: Option<Vec<u8>>,
-    since: Duration,
-}
-
 /// An eager message whose last fragment has yet to come.
 struct Partial {
     start: Eager,
@@ -55,6 +50,8 @@ struct Partial {
 #[derive(Clone, Copy)]
 pub(crate) struct Delivery {
     pub request: RequestIndex,
+    /// The buffer's place in the request's group.
+    pub part: u8,
     /// As long as the payload.
     pub target: Span,
 }
@@ -67,11 +64,16 @@ pub(crate) struct RecvChannel {
     /// The sender's id at its engine.
     sender: u64,
     phase: Phase,
-    pub(super) life: Life,
+    pub life: Life,
     failure: Option<Error>,
     pub requests: Requests,
     posted: Posted,
+    /// What comes from abandoned receives is at the front.
     early: VecDeque<Early>,
+    deferred: Vec<Deferred>,
+    /// Whether this side has closed the channel, so that no later receive gets a message.
+    drops_messages: bool,
+    has_asked_for_announcements: bool,
     partial: Option<Box<Partial>>,
     /// Shorter messages may come eagerly. One more than the limit, or 0 with eager off.
     eager_bound: usize,
@@ -98,6 +100,9 @@ impl RecvChannel {
             requests: Requests::default(),
             posted: Posted::default(),
             early: VecDeque::new(),
+            deferred: Vec::new(),
+            drops_messages: false,
+            has_asked_for_announcements: false,
             partial: None,
             eager_bound: eager_bound(limit),
             credits,
@@ -127,6 +132,13 @@ impl RecvChannel {
         matches!(self.phase, Phase::Open)
     }
 
+    #[inline(always)]
+    pub(super) fn tell_followers(&self, common: &mut Common) {
+        if self.life.followers > 0 {
+            common.note_change(Place::Receiver(self.id));
+        }
+    }
+
     pub(super) fn has_failed(&self) -> bool {
         self.failure.is_some()
     }
@@ -139,7 +151,8 @@ impl RecvChannel {
     /// How many posted buffers lie in `region`.
     pub(super) fn buffers_in(&self, region: RegionIndex) -> usize {
         let is_there = |it: &&Buffer| it.span.region == region && it.claim != Claimed::Overtaken;
-        self.posted.iter().filter(is_there).count()
+        let deferred = self.deferred.iter().filter(|it| it.span.region == region);
+        self.posted.iter().filter(is_there).count() + deferred.count()
     }
 
     /// Opens a request. The caller then [posts](Self::post) exactly this many `buffers`.
@@ -160,8 +173,10 @@ impl RecvChannel {
             // What a sender completed before it went away is still delivered.
             Some(error) if self.early.is_empty() => Err(error.clone()),
             Some(_) => Ok(()),
+            None if self.posted.len() + self.deferred.len() + buffers > MAX_OPEN => {
+                Err(reason::busy())
+            }
             None if self.has_room(buffers, common) => Ok(()),
-            None if self.posted.len() + buffers > MAX_OPEN => Err(reason::busy()),
             None => {
                 let (posted, most) = (common.posted_buffers, Tokens::capacity());
                 let message = format!("the engine has {posted} posted buffers, and holds {most}");
@@ -207,43 +222,6 @@ impl RecvChannel {
         }
     }
 
-    #[inline(never)]
-    fn post_late(
-        &mut self,
-        place: (RequestIndex, u8),
-        (span, tag): (Span, u32),
-        outbox: &mut Outbox,
-        common: &mut Common,
-    ) -> Option<(Delivery, Vec<u8>)> {
-        let position = self.early.iter().position(|early| early.tag == tag);
-        let early = position.and_then(|position| take(&mut self.early, position));
-        let claim = match early {
-            Some(Early {
-                payload: Some(payload),
-                since,
-                ..
-            }) => {
-                if let Some(profile) = &mut common.profile {
-                    let held_for = common.profile_time.saturating_sub(since);
-                    profile.count_early_arrival(payload.len(), held_for);
-                }
-                self.stats.eager_pool_bytes -= payload.capacity() as u64;
-                let delivery = self.deliver(place, span, payload.len(), outbox, common)?;
-                return Some((delivery, payload));
-            }
-            Some(_) => Claimed::Reserved,
-            None => Claimed::No,
-        };
-        match &self.failure {
-            Some(error) => {
-                self.requests.get(place.0).fail(error);
-                self.finish(place.0, span.region, common);
-            }
-            None => self.keep(place, (span, tag), claim, outbox, common),
-        }
-        None
-    }
-
     /// Ends one part of a request, and its hold on a region.
     #[inline(always)]
     pub fn finish(&self, request: RequestIndex, region: RegionIndex, common: &mut Common) {
@@ -283,6 +261,9 @@ impl RecvChannel {
             _ if !is_open => {}
             kind::FRAGMENT => return self.handle_fragment(frame.body, outbox, common),
             kind::RESERVE => self.handle_reserve(frame.parse()?, outbox, common)?,
+            kind::CANCELLED => {
+                self.handle_cancelled(u64::from_le_bytes(frame.parse()?), outbox, common)?;
+            }
             _ => {
                 self.advertising = frame.parse::<u8>()? != 0;
                 self.advertise_if_due(outbox, common);

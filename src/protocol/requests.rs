@@ -21,6 +21,9 @@ const DONE: u8 = 1;
 const FAILING: u8 = 2;
 const FAILED: u8 = 3;
 
+/// The size of a buffer that was cancelled, or failed without a message.
+const NO_MESSAGE: usize = usize::MAX;
+
 /// A send, a receive of 1 to 8 buffers, or a flush.
 #[derive(Default)]
 pub(crate) struct Request {
@@ -75,6 +78,17 @@ impl Request {
     pub fn sizes(&self) -> impl ExactSizeIterator<Item = usize> {
         let sizes = self.sizes.iter().take(self.buffers.load(Relaxed).into());
         sizes.map(|size| size.load(Relaxed))
+    }
+
+    /// For a receive that is no longer pending, the length of the message in one buffer, if any.
+    pub fn message_len(&self, buffer: u8) -> Option<usize> {
+        // The sizes were stored before the state.
+        self.state.load(Acquire);
+        Some(self.sizes[usize::from(buffer)].load(Relaxed)).filter(|&len| len != NO_MESSAGE)
+    }
+
+    pub(super) fn set_no_message(&self, buffer: u8) {
+        self.set_size(buffer, NO_MESSAGE);
     }
 
     #[cold]
@@ -263,6 +277,12 @@ impl Requests {
     #[inline(always)]
     pub fn get(&self, RequestIndex(index): RequestIndex) -> &Request {
         &self.ring[index as usize]
+    }
+
+    /// Finds the request at an address.
+    pub fn find(&self, address: usize) -> Option<(RequestIndex, &Arc<Request>)> {
+        let mut all = (0..).map(RequestIndex).zip(&self.ring);
+        all.find(|(_, request)| Arc::as_ptr(request).addr() == address)
     }
 
     /// Whether the caller still holds the request that it made last, as it does in a burst.

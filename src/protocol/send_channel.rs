@@ -11,8 +11,8 @@ mod output;
 use std::collections::VecDeque;
 
 use super::common::Common;
-use super::frame::{Claim, Done, Eager, FRAME_HEADER_LEN, Reason, kind};
-use super::ids::{AnyChannel, Life, SenderId};
+use super::frame::{Done, Eager, FRAME_HEADER_LEN, Reason, Reserve, kind};
+use super::ids::{AnyChannel, Life, Place, SenderId};
 use super::limits::{MAX_OPEN, eager_bound};
 use super::matching::{Matcher, Offer, Waiting};
 use super::outbox::Outbox;
@@ -47,7 +47,7 @@ enum Phase {
 
 /// What waits for room in a packet.
 enum Queued {
-    Reserve(Claim),
+    Reserve(Reserve),
     Eager {
         request: RequestIndex,
         /// `None` once the first fragment has gone.
@@ -85,7 +85,7 @@ pub(crate) struct SendChannel {
     /// The receiver's id at its engine, or 0 until it has accepted.
     receiver: u64,
     phase: Phase,
-    pub(super) life: Life,
+    pub life: Life,
     failure: Option<Error>,
     pub requests: Requests,
     /// How many requests have parts left.
@@ -105,6 +105,8 @@ pub(crate) struct SendChannel {
     targets_device: bool,
     /// True if other requests were open when the last send was made.
     in_burst: bool,
+    /// Whether the receiver has asked for a `Reserve` frame for each send that waits.
+    announces: bool,
     signalled_writes: u64,
     /// The epoch in which the last message went out.
     epoch: u64,
@@ -133,6 +135,7 @@ impl SendChannel {
             streak_left: 0,
             targets_device: false,
             in_burst: false,
+            announces: false,
             signalled_writes: 0,
             epoch: 0,
             stats: ChannelStats::default(),
@@ -190,6 +193,13 @@ impl SendChannel {
     #[inline]
     pub(super) fn is_open(&self) -> bool {
         matches!(self.phase, Phase::Open)
+    }
+
+    #[inline(always)]
+    pub(super) fn tell_followers(&self, common: &mut Common) {
+        if self.life.followers > 0 {
+            common.note_change(Place::Sender(self.id));
+        }
     }
 
     pub(super) fn has_failed(&self) -> bool {
@@ -288,6 +298,9 @@ impl SendChannel {
                 since: common.profile_time,
             }),
         }
+        if self.announces {
+            self.reserve(None, outbox);
+        }
         Ok(request)
     }
 
@@ -311,6 +324,17 @@ impl SendChannel {
         }
     }
 
+    /// Queues a `Reserve` frame for each waiting send that has had none, or for those with `tag`.
+    #[cold]
+    fn reserve(&mut self, tag: Option<u32>, outbox: &mut Outbox) {
+        let was_empty = self.frames.is_empty();
+        let reservations = self.matcher.reserve(tag, self.stats.eager_messages);
+        self.frames.extend(reservations.map(Queued::Reserve));
+        if was_empty && !self.frames.is_empty() {
+            outbox.packing.push_back(self.id.entry);
+        }
+    }
+
     /// A send that `overtakes` is newer than those that wait for their buffers.
     #[inline(never)]
     fn queue_eager(
@@ -320,12 +344,11 @@ impl SendChannel {
         overtakes: bool,
         outbox: &mut Outbox,
     ) {
+        if overtakes && !self.matcher.waiting().is_empty() {
+            self.reserve(Some(tag), outbox);
+        }
         if self.frames.is_empty() {
             outbox.packing.push_back(self.id.entry);
-        }
-        if overtakes && !self.matcher.waiting().is_empty() {
-            let claims = (self.matcher).reserve_overtaken(tag, self.stats.eager_messages);
-            self.frames.extend(claims.map(Queued::Reserve));
         }
         let claim = self.matcher.claim(tag, self.stats.eager_messages);
         let len = (rest.len as u32).into();

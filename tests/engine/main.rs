@@ -10,5 +10,7 @@ mod close;
 mod data;
 mod empty;
 mod failure;
+mod futures;
 mod limits;
+mod serving;
 mod sharing;

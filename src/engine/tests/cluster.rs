@@ -231,7 +231,7 @@ impl Cluster {
         let notices = self.core(host).common.notices.drain(..);
         (notices.filter_map(|notice| match notice {
             Notice::Warning(error) => Some(error.to_string()),
-            Notice::Detail(_) => None,
+            Notice::Detail(_) | Notice::Changed(_) => None,
         }))
         .collect()
     }
@@ -252,6 +252,7 @@ impl Cluster {
                 Some(Some(found)) => core.handle_only_queue(found),
                 _ => _ = core.poll(),
             }
+            core.follow_changes();
             transmitting |= core.is_transmitting();
         }
         self.quiet_rounds += 1;

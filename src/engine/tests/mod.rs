@@ -1,5 +1,6 @@
 //! The real engine on the simulated fabric. `cluster`, `requests` and `model` are the rig.
 
+mod cancelling;
 mod closing;
 mod cluster;
 mod connecting;

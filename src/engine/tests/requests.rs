@@ -13,7 +13,7 @@ use crate::engine::registering::Begun;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::simulated::Memory;
 use crate::fabric::{Access, MemoryKind};
-use crate::protocol::{self, Range, RegionId, RegionIndex};
+use crate::protocol::{self, Lifetime, Range, ReceiverId, RegionId, RegionIndex};
 
 const GUARD: usize = 24;
 const LONGEST: usize = 5 << 20;
@@ -124,6 +124,8 @@ pub(super) struct Record {
     id: Option<NonNull<protocol::Request>>,
     blocks: Vec<Block>,
     outcome: Option<Outcome>,
+    /// For each buffer of a receive that is done, whether it has a message.
+    filled: Vec<bool>,
 }
 
 impl Record {
@@ -205,6 +207,7 @@ impl Cluster {
             id: started.as_ref().ok().copied(),
             blocks,
             outcome: None,
+            filled: Vec::new(),
         });
         started.inspect_err(|_| self.free(request)).map(|_| request)
     }
@@ -270,12 +273,15 @@ impl Cluster {
                 Ok(false) => (None, false),
                 Err(error) => (Some(Err(error)), state.has_failed_quietly()),
                 Ok(true) => {
-                    let filled = record.blocks.iter().zip(state.sizes());
-                    let filled = filled.filter(|_| matches!(record.end, End::Receiver(_)));
-                    (
-                        Some(Ok(filled.map(|(block, len)| block.read(len)).collect())),
-                        true,
-                    )
+                    let is_receive = matches!(record.end, End::Receiver(_));
+                    let blocks = (0..).zip(&record.blocks).filter(|_| is_receive);
+                    let read = |(part, block): (u8, &Block)| {
+                        let len = state.message_len(part);
+                        (len.is_some(), block.read(len.unwrap_or(0)))
+                    };
+                    let (filled, messages) = blocks.map(read).unzip();
+                    record.filled = filled;
+                    (Some(Ok(messages)), true)
                 }
             };
             if let Some(Err(earlier)) = &record.outcome {
@@ -288,6 +294,55 @@ impl Cluster {
             }
         }
         self.records[request.0].outcome.as_ref()
+    }
+
+    /// The message of each buffer of a receive that has ended. A cancelled buffer has none.
+    pub fn messages(&mut self, request: Request) -> Option<Vec<Option<Vec<u8>>>> {
+        let messages = self.test(request)?.clone().unwrap().into_iter();
+        let filled = &self.records[request.0].filled;
+        Some(
+            messages
+                .zip(filled)
+                .map(|(bytes, filled)| filled.then_some(bytes))
+                .collect(),
+        )
+    }
+
+    /// The host, the channel and the address of a receive that has not been released.
+    fn open_receive(&self, request: Request) -> (usize, ReceiverId, usize) {
+        match self.records[request.0] {
+            Record {
+                host,
+                end: End::Receiver(id),
+                id: Some(record),
+                ..
+            } => (host, id, record.addr().get()),
+            _ => panic!("it is no open receive"),
+        }
+    }
+
+    pub fn cancel(&mut self, request: Request) {
+        let (host, id, address) = self.open_receive(request);
+        self.core(host).cancel(id, address);
+        self.core(host).follow_changes();
+    }
+
+    /// Drops a receive as a future does. Its memory stays until the cluster ends.
+    pub fn abandon(&mut self, request: Request, lifetime: Lifetime, tags: &[u32]) {
+        let (host, id, address) = self.open_receive(request);
+        let (record, core) = (&mut self.records[request.0], &mut self.hosts[host].core);
+        let buffers = Vec::from_iter(
+            record
+                .blocks
+                .iter()
+                .map(Block::range)
+                .zip(tags.iter().copied()),
+        );
+        // SAFETY: they are the receive's buffers, which nothing else uses.
+        unsafe { core.abandon(id, (address, lifetime), &buffers) };
+        core.follow_changes();
+        record.id = None;
+        record.blocks.iter().for_each(|block| core.retire(block.id));
     }
 
     /// Whether the network is done with a request that was not tested. Nothing is checked.

@@ -7,7 +7,7 @@ use super::Simulated;
 use crate::error::{Error, Result};
 use crate::fabric::{
     Capabilities, Completion, Endpoint, Fabric, Found, MemoryKind, Operation, PeerAddress, Posted,
-    Registrar, Registration, Rights, Suspect,
+    Registrar, Registration, Rights, Sleep, Suspect,
 };
 
 pub(crate) struct Either(Box<dyn Fabric>);
@@ -83,6 +83,10 @@ impl Fabric for Either {
 
     fn completion(&mut self, index: usize) -> Option<Completion> {
         self.0.completion(index)
+    }
+
+    fn prepare_sleep(&mut self) -> Sleep {
+        self.0.prepare_sleep()
     }
 
     fn poll_events(&mut self, completions: &mut Vec<Completion>) {

@@ -6,6 +6,7 @@ use super::{Arrival, Peer, State};
 use crate::protocol::channels::Whole;
 use crate::protocol::common::Common;
 use crate::protocol::frame::{self, Accept, Connect, Frame, MALFORMED, Reason, Violation};
+use crate::protocol::ids::Place;
 use crate::protocol::limits::credits_for;
 use crate::protocol::loss::Loss;
 use crate::protocol::regions::Span;
@@ -106,6 +107,7 @@ impl<R> Peer<R> {
             common.count_dropped();
             return Ok(None);
         };
+        receiver.tell_followers(common);
         let met = receiver.handle_eager(frame, &mut self.outbox, common)?;
         Ok(met.map(|(delivery, payload)| Arrival {
             receiver,
@@ -179,6 +181,7 @@ impl<R> Peer<R> {
         let limit = (common.local.eager_max_size).min(connect.limit.get() as usize);
         let id = self.channels.add_receiver((self.id, sender), limit, common);
         common.listeners.enqueue(listener, id);
+        common.note_change(Place::Listener(listener));
         let accept = Accept {
             receiver: id.entry.to_bits().into(),
             limit: (limit as u32).into(),

@@ -23,6 +23,12 @@ pub(crate) struct Post {
 }
 
 impl RecvChannel {
+    /// Whether the channel is open, and nobody needs to be told of a message.
+    #[inline(always)]
+    fn is_plain(&self) -> bool {
+        self.is_open() && self.life.followers == 0
+    }
+
     /// [`RecvChannel::open`] and [`RecvChannel::post`] in one, but for the advertisement, which
     /// the caller leaves to [`RecvChannel::advertise_at_once`].
     #[inline(always)]
@@ -73,7 +79,7 @@ impl RecvChannel {
         common: &mut Common,
     ) -> bool {
         let len = payload.len();
-        if !(self.is_open() && len < self.eager_bound && self.partial.is_none()) {
+        if !(self.is_plain() && len < self.eager_bound && self.partial.is_none()) {
             return false;
         }
         let Some(buffer) = self.posted.oldest() else {
@@ -125,7 +131,7 @@ impl RecvChannel {
             return false;
         };
         let takes_it = buffer.number == number && buffer.is_untouched() && len <= buffer.span.len;
-        if !(self.is_open() && data.is_one_plain_message() && takes_it) {
+        if !(self.is_plain() && data.is_one_plain_message() && takes_it) {
             return false;
         }
         let request = self.requests.get(buffer.request);

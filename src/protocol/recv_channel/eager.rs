@@ -1,9 +1,9 @@
 //! Eager messages at the receiver: fragments, early messages and credits.
 
-use super::{Delivery, Early, Partial, RecvChannel, STRAY};
+use super::{Delivery, Held, Partial, RecvChannel, STRAY};
 use crate::error::Result;
 use crate::protocol::common::Common;
-use crate::protocol::frame::{Claim, Credit, Eager, Frame, Reason, Violation, kind};
+use crate::protocol::frame::{Credit, Eager, Frame, Reason, Violation, kind};
 use crate::protocol::outbox::Outbox;
 use crate::protocol::reason::{self, Side};
 use crate::protocol::regions::Span;
@@ -16,6 +16,24 @@ impl RecvChannel {
     #[inline]
     pub(super) fn deliver(
         &mut self,
+        place: (RequestIndex, u8),
+        span: Span,
+        len: usize,
+        outbox: &mut Outbox,
+        common: &mut Common,
+    ) -> Option<Delivery> {
+        let delivery = self.assign(place, span, len, outbox, common)?;
+        self.eager_consumed += 1;
+        if self.eager_consumed >= self.next_credit {
+            self.give_credit(outbox);
+        }
+        Some(delivery)
+    }
+
+    /// Gives a payload of `len` bytes its buffer, or fails the channel if the buffer is too short.
+    #[inline]
+    pub(super) fn assign(
+        &mut self,
         (request, part): (RequestIndex, u8),
         span: Span,
         len: usize,
@@ -23,16 +41,16 @@ impl RecvChannel {
         common: &mut Common,
     ) -> Option<Delivery> {
         if len > span.len {
-            self.refuse_too_long(request, span, len, outbox, common);
+            self.refuse_too_long((request, part), span, len, outbox, common);
             return None;
         }
         self.requests.get(request).set_size(part, len);
-        self.eager_consumed += 1;
-        if self.eager_consumed >= self.next_credit {
-            self.give_credit(outbox);
-        }
         let target = Span { len, ..span };
-        Some(Delivery { request, target })
+        Some(Delivery {
+            request,
+            part,
+            target,
+        })
     }
 
     #[cold]
@@ -50,7 +68,7 @@ impl RecvChannel {
     #[cold]
     fn refuse_too_long(
         &mut self,
-        request: RequestIndex,
+        place: (RequestIndex, u8),
         span: Span,
         len: usize,
         outbox: &mut Outbox,
@@ -58,8 +76,8 @@ impl RecvChannel {
     ) {
         let reason = Reason::too_long(len as u64, span.len as u64);
         let error = reason::to_error(reason, Side::Receiver, &outbox.terms.name);
-        self.requests.get(request).fail(&error);
-        self.finish(request, span.region, common);
+        self.requests.get(place.0).fail(&error);
+        self.finish_empty(place, span, common);
         // This outranks a close that came before the buffer did.
         self.failure = None;
         self.revoke(reason, &error, outbox, common);
@@ -88,7 +106,10 @@ impl RecvChannel {
             }
             None => {
                 let copy = common.spare_payloads.copy(payload, len).ok_or(NO_MEMORY)?;
-                self.keep_early(start.claim, Some(copy), common);
+                self.keep_early(
+                    start.claim.tag.get(),
+                    Held::Eager(copy, common.profile_time),
+                );
                 Ok(None)
             }
         }
@@ -142,19 +163,6 @@ impl RecvChannel {
         Ok(())
     }
 
-    #[inline(never)]
-    pub(super) fn keep_early(&mut self, claim: Claim, payload: Option<Vec<u8>>, common: &Common) {
-        if let Some(payload) = &payload {
-            self.stats.unexpected_messages += 1;
-            self.stats.eager_pool_bytes += payload.capacity() as u64;
-        }
-        self.early.push_back(Early {
-            tag: claim.tag.get(),
-            payload,
-            since: common.profile_time,
-        });
-    }
-
     pub(super) fn handle_fragment(
         &mut self,
         fragment: &[u8],
@@ -172,7 +180,10 @@ impl RecvChannel {
         let Partial { start, payload } = *whole;
         self.stats.count_eager(payload.len());
         let Some(position) = self.posted.find(start.claim) else {
-            self.keep_early(start.claim, Some(payload), common);
+            self.keep_early(
+                start.claim.tag.get(),
+                Held::Eager(payload, common.profile_time),
+            );
             return Ok(None);
         };
         let delivery = self.meet(position, payload.len(), outbox, common)?;

@@ -26,6 +26,7 @@ impl RecvChannel {
 
     /// Fails every posted buffer, and frees those that are not advertised.
     fn fail(&mut self, error: &Error, common: &mut Common) {
+        self.tell_followers(common);
         let waiting = || {
             self.posted
                 .iter()
@@ -35,7 +36,9 @@ impl RecvChannel {
             reason::note_failure(common, error, waiting().next().is_some());
             error.clone()
         });
-        waiting().for_each(|buffer| self.requests.get(buffer.request).fail(error));
+        // Every buffer is marked before its request is seen to fail.
+        waiting().for_each(|it| self.requests.get(it.request).set_no_message(it.part));
+        waiting().for_each(|it| self.requests.get(it.request).fail(error));
         self.partial = None;
         self.release(|buffer| buffer.token.is_none(), Tokens::revoke, common);
     }
@@ -77,10 +80,7 @@ impl RecvChannel {
         common: &mut Common,
     ) {
         self.fail(error, common);
-        for early in std::mem::take(&mut self.early) {
-            (common.spare_payloads).recycle(early.payload.unwrap_or_default());
-        }
-        self.stats.eager_pool_bytes = 0;
+        self.drop_early(outbox, common);
         if self.is_open() {
             outbox.push(kind::REVOKE, self.sender, &reason);
             self.phase = Phase::Revoked;

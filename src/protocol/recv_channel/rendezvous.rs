@@ -2,10 +2,10 @@
 
 use zerocopy::{Immutable, IntoBytes};
 
-use super::{RecvChannel, STRAY};
+use super::{Held, RecvChannel, STRAY};
 use crate::error::Result;
 use crate::protocol::common::Common;
-use crate::protocol::frame::{Advert, Claim, FrameHeader, Target, Violation, kind};
+use crate::protocol::frame::{Advert, FrameHeader, Reserve, Target, Violation, kind};
 use crate::protocol::limits::MAX_OPEN;
 use crate::protocol::outbox::Outbox;
 use crate::protocol::posted::Claimed;
@@ -72,11 +72,12 @@ impl RecvChannel {
 
     pub(super) fn handle_reserve(
         &mut self,
-        claim: Claim,
+        Reserve { claim, len }: Reserve,
         outbox: &mut Outbox,
         common: &mut Common,
     ) -> Result<(), Violation> {
         let position = self.posted.find(claim);
+        let is_full = self.early_from_sender() >= MAX_OPEN + self.credits as usize;
         match position.and_then(|position| Some((position, self.posted.get_mut(position)?))) {
             Some((_, buffer)) if buffer.claim == Claimed::No => buffer.claim = Claimed::Reserved,
             Some((position, _)) => {
@@ -84,10 +85,10 @@ impl RecvChannel {
                 self.posted.remove(position);
                 self.advertise_if_due(outbox, common);
             }
-            None if self.early.len() >= MAX_OPEN + self.credits as usize => {
+            None if is_full => {
                 return Err(Violation(&"too many reservations"));
             }
-            None => self.keep_early(claim, None, common),
+            None => self.keep_early(claim.tag.get(), Held::Reserved(len.get())),
         }
         Ok(())
     }

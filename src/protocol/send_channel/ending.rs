@@ -30,6 +30,7 @@ impl SendChannel {
         outbox: &mut Outbox,
         common: &mut Common,
     ) {
+        self.tell_followers(common);
         if self.failure.is_none() {
             reason::note_failure(common, error, self.unfinished > 0);
             (self.failure, self.credit_end) = (Some(error.clone()), 0);
@@ -46,6 +47,8 @@ impl SendChannel {
     #[cold]
     pub(super) fn finish_if_drained(&mut self, outbox: &mut Outbox) {
         if let (Phase::Draining(reason), 0) = (self.phase, self.unfinished) {
+            // Only `Reserve` frames can be left, which must not follow `Finish`.
+            self.frames.clear();
             let writes = self.signalled_writes.into();
             outbox.push(kind::FINISH, self.receiver, &Finish { reason, writes });
             self.phase = Phase::Finishing;

@@ -56,6 +56,7 @@ impl SendChannel {
         }
         let send = (send.request, send.source, send.reserved_after.is_some());
         self.start_transfer(send, offer, outbox, common);
+        self.tell_followers(common);
     }
 
     pub(in crate::protocol) fn handle_frame(
@@ -75,7 +76,20 @@ impl SendChannel {
                 self.abort(&to_error(frame.parse()?), outbox, common);
             }
             (kind::FINISHED, Phase::Finishing) => self.phase = Phase::Ended,
-            (kind::ADVERT | kind::CREDIT, Phase::Draining(_) | Phase::Finishing) => {}
+            (kind::CANCEL, Phase::Open) => {
+                let number: [u8; 8] = frame.parse()?;
+                if self.matcher.withdraw_offer(u64::from_le_bytes(number)) {
+                    outbox.push(kind::CANCELLED, self.receiver, &number);
+                }
+            }
+            (kind::ANNOUNCE, Phase::Open) => {
+                self.announces = true;
+                self.reserve(None, outbox);
+            }
+            (
+                kind::ADVERT | kind::CREDIT | kind::CANCEL | kind::ANNOUNCE,
+                Phase::Draining(_) | Phase::Finishing,
+            ) => {}
             _ => return Err(Violation(&"a frame that does not fit its channel's state")),
         }
         Ok(())

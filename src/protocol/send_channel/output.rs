@@ -41,8 +41,8 @@ impl SendChannel {
                 start,
                 rest,
             } => (*request, start, rest),
-            Queued::Reserve(claim) => {
-                let len = write_start(room, (kind::RESERVE, self.receiver), claim, 0);
+            Queued::Reserve(reserve) => {
+                let len = write_start(room, (kind::RESERVE, self.receiver), reserve, 0);
                 self.frames.pop_front();
                 return Some((len, None));
             }
