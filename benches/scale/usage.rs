@@ -53,12 +53,26 @@ pub fn processor_time_of<T>(work: impl FnOnce() -> T) -> (T, Duration) {
     (result, read_clock(libc::CLOCK_THREAD_CPUTIME_ID) - before)
 }
 
+/// The time, and this process's processor time, at the start of a measurement.
+pub struct Meter(Instant, Duration);
+
+impl Meter {
+    pub fn start() -> Self {
+        Self(Instant::now(), read_clock(libc::CLOCK_PROCESS_CPUTIME_ID))
+    }
+
+    /// The percentage of a core that this process has taken since.
+    pub fn percent(self) -> f64 {
+        let used = read_clock(libc::CLOCK_PROCESS_CPUTIME_ID) - self.1;
+        100.0 * used.div_duration_f64(self.0.elapsed())
+    }
+}
+
 /// The percentage of a core that this process takes while it makes no call for `time`.
 pub fn idle_percent(time: Duration) -> f64 {
-    let (start, before) = (Instant::now(), read_clock(libc::CLOCK_PROCESS_CPUTIME_ID));
+    let meter = Meter::start();
     thread::sleep(time);
-    let used = read_clock(libc::CLOCK_PROCESS_CPUTIME_ID) - before;
-    100.0 * used.div_duration_f64(start.elapsed())
+    meter.percent()
 }
 
 /// Raises the limit of open descriptors as far as allowed, for children too, and gives it.
