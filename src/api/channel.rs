@@ -132,8 +132,9 @@ impl Sender {
     /// peer timeout, and warns if it gives up. With sends open, or after an error, it is an abort:
     /// that waits 5 s at most, and not for a peer that has missed its heartbeats.
     ///
-    /// Once a future has been made on the engine, dropping a sender no longer waits: the close goes
-    /// on in the background, and the engine's own close waits for the confirmation.
+    /// Once a future or a [`WaitSet`](crate::WaitSet) has been made on the engine, dropping a sender
+    /// no longer waits: the close goes on in the background, and the engine's own close waits for
+    /// the confirmation.
     pub fn close(mut self) {
         self.0.close();
     }

@@ -16,8 +16,8 @@ use crate::stats::EngineStats;
 /// may call; calls on one engine take turns. Clones are the same engine. It closes when the
 /// last of them, and of its channels, buffers and requests, is dropped.
 ///
-/// Once a future has been made on an engine, no drop of a sender or of the engine waits for a
-/// peer. Those closes go on in the background, and `exit` waits for them.
+/// Once a future or a [`WaitSet`](crate::WaitSet) has been made on an engine, no drop of a sender
+/// or of the engine waits for a peer. Those closes go on in the background, and `exit` waits for them.
 ///
 /// A forked child must not use what it inherits of an engine, but may drop it.
 #[derive(Clone)]

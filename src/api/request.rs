@@ -8,7 +8,7 @@ use std::time::Duration;
 use arrayvec::ArrayVec;
 
 use super::wait_set::sealed::{Watch, Watched};
-use crate::engine::raw::Lease;
+use crate::engine::raw::{Lease, Until};
 use crate::engine::waiting::Waiter;
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::limits::MAX_GROUP;
@@ -53,6 +53,13 @@ impl Record {
     fn get(&self) -> &protocol::Request {
         // SAFETY: the lease keeps the record in place until it is released.
         unsafe { self.request.as_ref() }
+    }
+
+    /// Whether the request has failed, and a live peer has yet to let go of its buffers.
+    #[cold]
+    fn awaits_peer(&self) -> bool {
+        let request = self.get();
+        request.outcome().is_err() && !self.lease.is_peer_lost() && !request.has_failed_quietly()
     }
 }
 
@@ -160,7 +167,9 @@ impl<T> Request<T> {
     /// drive the engine: [`Engine::progress`](crate::Engine::progress) does so for all requests.
     #[inline]
     pub fn is_pending(&self) -> bool {
-        (self.open.as_ref()).is_some_and(|(record, _)| record.get().is_pending())
+        (self.open.as_ref()).is_some_and(|(record, _)| {
+            record.get().is_pending() || self.manner == Manner::Cancelled && record.awaits_peer()
+        })
     }
 
     /// Drives the engine, and returns the result if the request has completed. It never blocks.
@@ -174,7 +183,12 @@ impl<T> Request<T> {
         match record.lease.engine.test(record.get()) {
             Ok(false) => return Ok(None),
             Ok(true) => {}
-            Err(_) if self.manner == Manner::Cancelled && record.get().has_failed_quietly() => {}
+            Err(error) if self.manner == Manner::Cancelled => {
+                let is_peer_lost = record.lease.poll_peer_lost();
+                if !record.get().has_failed_quietly() {
+                    return if is_peer_lost { Err(error) } else { Ok(None) };
+                }
+            }
             Err(error) => return Err(error),
         }
         (self.returns.fill)(payload, record.get());
@@ -216,7 +230,11 @@ impl<T> Request<T> {
 impl<T> Watched for Request<T> {
     fn subject(&self) -> Option<Watch<'_>> {
         let (record, _) = self.open.as_ref()?;
-        let (engine, subject) = (&record.lease.engine, record.lease.end_of(record.get()));
+        let until = match self.manner {
+            Manner::Cancelled => Until::Settled(record.request.addr().get()),
+            Manner::Plain | Manner::PassesOn => Until::Ended(record.request.addr().get()),
+        };
+        let (engine, subject) = (&record.lease.engine, (record.lease.place(), until));
         Some(Watch { engine, subject })
     }
 }

@@ -1,8 +1,8 @@
 //! Waiting for any of many requests, receivers and listeners, on one thread.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::fmt;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::task::Wake;
 use std::thread::{self, Thread};
 use std::time::Duration;
@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use super::engine::Engine;
 use crate::engine::raw;
-use crate::engine::waiting::Waiter;
+use crate::engine::waiting::{Waiter, new_ticket};
 use crate::error::{Error, ErrorKind, Result};
 
 pub(super) mod sealed {
@@ -41,24 +41,24 @@ pub trait Watchable: sealed::Watched {}
 
 impl<T: sealed::Watched> Watchable for T {}
 
-/// The keys that have become ready, and the thread that may sleep on them.
-struct Inbox<K> {
-    keys: VecDeque<K>,
+/// The tickets that have become ready, and the thread that may sleep on them.
+#[derive(Default)]
+struct Inbox {
+    tickets: VecDeque<u64>,
     sleeper: Option<Thread>,
 }
 
-struct Entry<K> {
-    key: Mutex<Option<K>>,
-    inbox: Weak<Mutex<Inbox<K>>>,
+/// The waker of one ticket. It has no key, because the progress thread may be the one to drop it.
+struct Entry {
+    ticket: u64,
+    inbox: Arc<Mutex<Inbox>>,
 }
 
-impl<K> Wake for Entry<K> {
+impl Wake for Entry {
     fn wake(self: Arc<Self>) {
-        if let Some(inbox) = self.inbox.upgrade() {
-            let mut inbox = inbox.lock();
-            inbox.keys.extend(self.key.lock().take());
-            inbox.sleeper.iter().for_each(Thread::unpark);
-        }
+        let mut inbox = self.inbox.lock();
+        inbox.tickets.push_back(self.ticket);
+        inbox.sleeper.iter().for_each(Thread::unpark);
     }
 }
 
@@ -86,24 +86,29 @@ impl<K> Wake for Entry<K> {
 /// ```
 pub struct WaitSet<K> {
     engine: raw::Engine,
-    inbox: Arc<Mutex<Inbox<K>>>,
-    /// The keys of the last poll, which are given out before the next.
-    ready: VecDeque<K>,
+    /// What has not been reported yet, by ticket.
+    watched: HashMap<u64, (raw::Subject, K)>,
+    inbox: Arc<Mutex<Inbox>>,
+    /// The tickets of the last poll, whose keys are given out before the next.
+    ready: VecDeque<u64>,
 }
 
 impl Engine {
-    /// Makes an empty set.
-    pub fn wait_set<K: Send + 'static>(&self) -> WaitSet<K> {
-        let (keys, sleeper, ready) = Default::default();
+    /// Makes an empty set. From now on, [no drop](Engine) of a sender or of the engine waits for a
+    /// peer, so that one frozen client cannot stop a server's thread.
+    pub fn wait_set<K>(&self) -> WaitSet<K> {
+        self.raw.forbid_blocking();
+        let (watched, inbox, ready) = Default::default();
         WaitSet {
             engine: self.raw.clone(),
-            inbox: Arc::new(Mutex::new(Inbox { keys, sleeper })),
+            watched,
+            inbox,
             ready,
         }
     }
 }
 
-impl<K: Send + 'static> WaitSet<K> {
+impl<K> WaitSet<K> {
     /// Reports `key` once, when `item` is ready. Watch a listener or a receiver again for its next
     /// channel or message.
     ///
@@ -119,9 +124,10 @@ impl<K: Send + 'static> WaitSet<K> {
             let message = "a wait set watches only what is open, and of its own engine";
             return Err(Error::new(ErrorKind::InvalidInput, message));
         };
-        let (key, inbox) = (Mutex::new(Some(key)), Arc::downgrade(&self.inbox));
-        self.engine
-            .watch(watch.subject, Arc::new(Entry { key, inbox }).into());
+        let (ticket, inbox) = (new_ticket(), self.inbox.clone());
+        self.watched.insert(ticket, (watch.subject, key));
+        let waker = Arc::new(Entry { ticket, inbox }).into();
+        self.engine.watch(watch.subject, ticket, waker);
         Ok(())
     }
 
@@ -130,14 +136,15 @@ impl<K: Send + 'static> WaitSet<K> {
     pub fn test(&mut self) -> Option<K> {
         if self.ready.is_empty() {
             self.engine.poll();
-            std::mem::swap(&mut self.ready, &mut self.inbox.lock().keys);
+            std::mem::swap(&mut self.ready, &mut self.inbox.lock().tickets);
         }
-        self.ready.pop_front()
+        let (_, key) = self.watched.remove(&self.ready.pop_front()?)?;
+        Some(key)
     }
 
     /// Waits for a key, or fails with [`ErrorKind::TimedOut`].
     pub fn wait(&mut self, timeout: Duration) -> Result<K> {
-        if let Some(key) = self.ready.pop_front() {
+        if let Some(key) = self.test() {
             return Ok(key);
         }
         self.inbox.lock().sleeper = Some(thread::current());
@@ -145,6 +152,14 @@ impl<K: Send + 'static> WaitSet<K> {
         let key = waiter.wait(timeout, "everything in the wait set", || Ok(self.test()));
         self.inbox.lock().sleeper = None;
         key
+    }
+}
+
+impl<K> Drop for WaitSet<K> {
+    fn drop(&mut self) {
+        for (&ticket, &(subject, _)) in &self.watched {
+            self.engine.unwatch(subject, ticket);
+        }
     }
 }
 

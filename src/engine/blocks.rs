@@ -22,21 +22,14 @@ impl Blocks {
         self.filled = 0;
     }
 
-    /// Room for `len` bytes, or `None` if that needs another block. Blocks that are not needed any
-    /// more go to `surplus`.
-    pub fn take(
-        &mut self,
-        len: usize,
-        is_free: impl Fn(RegionId) -> bool,
-        surplus: &mut Vec<Range>,
-    ) -> Option<Range> {
+    /// Room for `len` bytes, or `None` if that needs another block.
+    pub fn take(&mut self, len: usize, is_free: impl Fn(RegionId) -> bool) -> Option<Range> {
         if is_free(self.all.last()?.region) {
             self.filled = 0;
         } else if len > BLOCK_LEN - self.filled {
-            let mut free = Vec::from_iter(self.all.extract_if(.., |it| is_free(it.region)));
-            surplus.extend(free.drain(free.len().min(KEPT)..));
-            self.filled = free.first().map(|_| 0)?;
-            self.all.extend(free);
+            let position = self.all.iter().position(|it| is_free(it.region))?;
+            let block = self.all.swap_remove(position);
+            self.add(block);
         }
         let block = *self.all.last()?;
         let address = block.address + self.filled;
@@ -46,5 +39,14 @@ impl Blocks {
             len,
             ..block
         })
+    }
+
+    /// Gives up a block that is free, unless it is the last or one of those to keep.
+    pub fn pop_surplus(&mut self, is_free: impl Fn(RegionId) -> bool) -> Option<Range> {
+        let (_, others) = self.all.split_last()?;
+        let position = (0..others.len())
+            .filter(|&at| is_free(others[at].region))
+            .nth(KEPT - 1)?;
+        Some(self.all.remove(position))
     }
 }

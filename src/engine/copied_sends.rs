@@ -7,6 +7,9 @@ use crate::error::Result;
 use crate::fabric::Fabric;
 use crate::protocol::{Range, Request, SenderId};
 
+/// The most blocks that one tick deregisters.
+const RETIRED_PER_TICK: usize = 8;
+
 impl<F: Fabric> Core<F> {
     /// Sends a copy of at most `BLOCK_LEN` bytes. Gives `None` if that needs another block.
     pub(super) fn send_copy(
@@ -15,17 +18,23 @@ impl<F: Fabric> Core<F> {
         bytes: &[u8],
         tag: u32,
     ) -> Option<Result<NonNull<Request>>> {
-        let (regions, mut surplus) = (&self.common.regions, Vec::new());
-        let source = self
-            .blocks
-            .take(bytes.len(), |it| regions.uses(it) == 0, &mut surplus)?;
-        surplus
-            .into_iter()
-            .for_each(|block| self.retire(block.region));
+        let regions = &self.common.regions;
+        let source = self.blocks.take(bytes.len(), |it| regions.uses(it) == 0)?;
         let start = std::ptr::with_exposed_provenance_mut::<u8>(source.address);
         // SAFETY: the promise given to `add_block`, and no send uses this part of the block.
         unsafe { start.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         Some(self.send(id, source, tag))
+    }
+
+    /// Gives back the blocks of a burst, a few at a time.
+    pub(super) fn shrink_blocks(&mut self) {
+        for _ in 0..RETIRED_PER_TICK {
+            let regions = &self.common.regions;
+            let Some(block) = self.blocks.pop_surplus(|it| regions.uses(it) == 0) else {
+                return;
+            };
+            self.retire(block.region);
+        }
     }
 
     /// # Safety

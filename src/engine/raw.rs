@@ -342,14 +342,12 @@ pub(crate) struct Lease {
 }
 
 impl Lease {
-    /// The end of a request of the channel, as something to wait for.
-    pub fn end_of(&self, request: &Request) -> Subject {
-        let place = match self.end {
+    pub fn place(&self) -> Place {
+        match self.end {
             End::Sender(id) => Place::Sender(id),
             End::Receiver(id) => Place::Receiver(id),
             End::None => Place::Engine,
-        };
-        (place, Until::Ended(std::ptr::from_ref(request).addr()))
+        }
     }
 
     /// Gives a receive its number, for [`Lease::abandon`].
@@ -382,18 +380,15 @@ impl Lease {
         }
     }
 
-    /// Drives the engine, and tells whether the channel's peer has failed. The peer will then
-    /// never confirm that it has stopped writing.
+    /// See [`Core::is_peer_lost`].
+    pub fn is_peer_lost(&self) -> bool {
+        (self.engine.shared).with(|core| core.is_peer_lost(self.place()))
+    }
+
+    /// The same, after driving the engine.
     pub fn poll_peer_lost(&self) -> bool {
-        let peer: Option<PeerId> = match self.end {
-            End::Sender(id) => Some(id.peer),
-            End::Receiver(id) => Some(id.peer),
-            End::None => None,
-        };
-        self.engine.shared.with(|core| {
-            self.engine.shared.poll(core);
-            peer.is_some_and(|id| core.peers.table[id].is_over())
-        })
+        self.engine.poll();
+        self.is_peer_lost()
     }
 }
 
@@ -445,8 +440,8 @@ impl Drop for Listener {
 #[derive(Clone, Copy)]
 pub(crate) struct Closing(ClosedSender, Instant);
 
-/// Dropping a sender [closes](Sender::close) the channel. On an engine with futures, the drop only
-/// begins that.
+/// Dropping a sender [closes](Sender::close) the channel. On an engine with futures or a wait set,
+/// the drop only begins that.
 pub(crate) struct Sender {
     /// The same as the lease's, one pointer nearer.
     shared: Arc<Shared>,

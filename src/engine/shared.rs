@@ -64,7 +64,7 @@ pub(super) struct Shared {
     holds_back: AtomicBool,
     last_tick: Mutex<Instant>,
     pace: Mutex<Pace>,
-    /// Whether a future has been made on the engine.
+    /// Whether a future or a wait set has been made on the engine.
     is_async: AtomicBool,
     /// When a brief wait, and a patient one, last ran out of time.
     gave_up: Mutex<[Option<Instant>; 2]>,
@@ -382,7 +382,7 @@ impl Shared {
         self.is_async.store(true, Relaxed);
     }
 
-    /// Whether a drop may wait for a peer. It must not in a task, whose thread serves others.
+    /// Whether a drop may wait for a peer. It must not on a thread that serves others.
     pub fn may_block(&self) -> bool {
         !self.is_async.load(Relaxed)
     }

@@ -58,6 +58,7 @@ impl<F: Fabric> Core<F> {
         if let Some(region) = region.filter(|&region| regions.has_few_users(region)) {
             self.fence_region(region, false);
         }
+        self.shrink_blocks();
         let rails = &mut self.network.rails;
         self.memory.free_unused(rails, &mut self.common);
         let receives = self.receives.per_rail() * rails.endpoints.len();

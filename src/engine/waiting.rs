@@ -22,7 +22,11 @@ const POLLS_PER_TURN: u32 = 8;
 /// be one of them.
 const YIELD_AFTER: Duration = Duration::from_micros(50);
 
-static TICKETS: AtomicU64 = AtomicU64::new(0);
+/// A number that tells one wait from all others.
+pub(crate) fn new_ticket() -> u64 {
+    static TICKETS: AtomicU64 = AtomicU64::new(0);
+    TICKETS.fetch_add(1, Relaxed)
+}
 
 struct Unpark(Thread);
 
@@ -33,15 +37,22 @@ impl Wake for Unpark {
 }
 
 impl Engine {
-    /// Has `waker` woken once, when the wait for `subject` is over.
-    pub fn watch(&self, subject: Subject, waker: Waker) {
-        self.watch_with(subject, TICKETS.fetch_add(1, Relaxed), waker);
-    }
-
-    /// Returns false if the wait was over already.
-    fn watch_with(&self, subject: Subject, ticket: u64, waker: Waker) -> bool {
+    /// Has `waker` woken once, when the wait for `subject` is over. Returns false if that is now.
+    pub fn watch(&self, subject: Subject, ticket: u64, waker: Waker) -> bool {
         let refused = self.shared.with(|core| core.watch(subject, ticket, waker));
         refused.map(Waker::wake).is_none()
+    }
+
+    /// Drops the waker of a ticket, unless that has been woken.
+    pub fn unwatch(&self, (place, _): Subject, ticket: u64) {
+        if let Some(shared) = self.unless_inherited() {
+            drop(shared.with(|core| core.unwatch(place, ticket)));
+        }
+    }
+
+    /// From now on, no drop on this engine waits for a peer.
+    pub fn forbid_blocking(&self) {
+        self.shared.forbid_blocking();
     }
 }
 
@@ -64,17 +75,14 @@ impl Waiter {
         }
     }
 
-    /// From now on, no drop on this engine waits for a peer.
     pub fn for_future(engine: &Engine, subject: Subject) -> Self {
-        engine.shared.forbid_blocking();
+        engine.forbid_blocking();
         Self::for_thread(engine, Some(subject))
     }
 
     /// The ticket, and how long the caller has waited.
     fn begin(&mut self, now: Instant) -> (u64, Duration) {
-        let (ticket, since) = *self
-            .began
-            .get_or_insert_with(|| (TICKETS.fetch_add(1, Relaxed), now));
+        let (ticket, since) = *self.began.get_or_insert_with(|| (new_ticket(), now));
         (ticket, now - since)
     }
 
@@ -156,7 +164,7 @@ impl Waiter {
         let engine = &self.engine;
         self.is_asleep = self
             .subject
-            .is_none_or(|it| engine.watch_with(it, ticket, waker));
+            .is_none_or(|it| engine.watch(it, ticket, waker));
         if self.is_asleep && engine.shared.pace().fall_asleep(ticket, now) {
             engine.shared.stop_polling();
             progress_thread::rouse();
@@ -165,10 +173,9 @@ impl Waiter {
 
     fn wake_up(&mut self) {
         if std::mem::take(&mut self.is_asleep) {
-            let shared = &self.engine.shared;
-            shared.pace().wake_up();
-            if let (Some((place, _)), Some((ticket, _))) = (self.subject, self.began) {
-                drop(shared.with(|core| core.unwatch(place, ticket)));
+            self.engine.shared.pace().wake_up();
+            if let (Some(subject), Some((ticket, _))) = (self.subject, self.began) {
+                self.engine.unwatch(subject, ticket);
             }
         }
     }

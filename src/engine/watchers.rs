@@ -11,6 +11,8 @@ use crate::protocol::{Place, Request, SenderId};
 pub(crate) enum Until {
     /// The request at this address has completed or failed.
     Ended(usize),
+    /// The same, and after a failure the peer has let go of the buffers, or has been lost.
+    Settled(usize),
     /// A sender is connected, a receiver has a message for a probe, or a listener has a channel.
     /// A failure counts too.
     Ready,
@@ -25,6 +27,21 @@ pub(super) struct Watcher {
     pub waker: Waker,
     pub until: Until,
     pub request: Option<Arc<Request>>,
+}
+
+impl Watcher {
+    /// Whether the wait is over after a change. `is_ready` tells whether [`Until::Ready`] holds.
+    pub fn is_over(&self, is_ready: bool, is_peer_lost: bool) -> bool {
+        let request = self.request.as_deref();
+        match self.until {
+            Until::Ended(_) => request.is_none_or(|it| !it.is_pending()),
+            Until::Settled(_) => {
+                request.is_none_or(|it| it.parts() == 0 || is_peer_lost && !it.is_pending())
+            }
+            Until::Ready => is_ready,
+            Until::Changed => true,
+        }
+    }
 }
 
 /// A waker is foreign code, so none is cloned, woken or dropped under the lock.

@@ -37,16 +37,21 @@ impl<F: Fabric> Core<F> {
             drop(self.probe(id));
         }
         let request = match until {
-            Until::Ended(address) => self.share_request(place, address),
+            Until::Ended(address) | Until::Settled(address) => self.share_request(place, address),
             Until::Ready | Until::Changed => None,
         };
+        let watcher = Watcher {
+            ticket,
+            waker,
+            until,
+            request,
+        };
         let is_over = match until {
-            Until::Ended(_) => !request.as_ref().is_some_and(|it| it.is_pending()),
-            Until::Ready => self.is_ready(place),
             Until::Changed => self.network.rails.are_closed(),
+            _ => watcher.is_over(self.is_ready(place), self.is_peer_lost(place)),
         };
         if is_over {
-            return Some(waker);
+            return Some(watcher.waker);
         }
         if let Some(life) = life(&mut self.peers, place) {
             life.followers += 1;
@@ -54,12 +59,6 @@ impl<F: Fabric> Core<F> {
         if let (Place::Sender(id), Until::Changed) = (place, until) {
             self.watchers.until_tick.push(id);
         }
-        let watcher = Watcher {
-            ticket,
-            waker,
-            until,
-            request,
-        };
         self.watchers
             .by_place
             .entry(place)
@@ -118,6 +117,16 @@ impl<F: Fabric> Core<F> {
         }
     }
 
+    /// Whether the peer of a channel will never confirm that it has stopped writing.
+    pub(super) fn is_peer_lost(&self, place: Place) -> bool {
+        let peer = match place {
+            Place::Sender(id) => id.peer,
+            Place::Receiver(id) => id.peer,
+            Place::Listener(_) | Place::Engine => return false,
+        };
+        self.peers.table.get(peer).is_none_or(|it| it.is_over())
+    }
+
     /// Notes a change for those who wait for the clock.
     pub(super) fn note_tick(&mut self) {
         for id in self.watchers.until_tick.drain(..) {
@@ -160,11 +169,7 @@ impl<F: Fabric> Core<F> {
     }
 
     fn wake_at(&mut self, place: Place, wakers: &mut Vec<Waker>) {
-        let is_ready = self.is_ready(place);
-        let is_over = |watcher: &Watcher| match (&watcher.request, watcher.until) {
-            (Some(request), _) => !request.is_pending(),
-            (None, until) => is_ready || matches!(until, Until::Changed),
-        };
-        self.take_watchers(place, is_over, wakers);
+        let (is_ready, is_peer_lost) = (self.is_ready(place), self.is_peer_lost(place));
+        self.take_watchers(place, |it| it.is_over(is_ready, is_peer_lost), wakers);
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use fabwire::{ErrorKind, Message};
@@ -197,5 +198,109 @@ fn buffers_start_on_a_page_and_join_only_where_they_were_split() {
 
         let handles = [(); 2].map(|()| engine.listen().unwrap().handle());
         assert_eq!(HashSet::from([handles[0], handles[1], handles[0]]).len(), 2);
+    });
+}
+
+#[test]
+fn a_wait_set_that_is_dropped_leaves_no_key_behind() {
+    alone(|| {
+        let engine = open();
+        let (listener, key) = (engine.listen().unwrap(), Arc::new(()));
+        engine.wait_set().watch(&listener, key.clone()).unwrap();
+        assert_eq!(Arc::strong_count(&key), 1);
+    });
+}
+
+/// Were the drop to wait for the frozen client, nothing would ever resume that client.
+#[test]
+fn a_server_with_a_wait_set_drops_a_frozen_client_at_once_and_its_reply_still_arrives() {
+    let patient = || (config().eager_max_size(64)).peer_timeout(Some(10 * PATIENCE));
+    pair(
+        |peer| {
+            let engine = open_with(patient());
+            let _set = engine.wait_set::<()>();
+            let sender = connect(&engine, peer);
+            peer.meet("accepted");
+            peer.stop();
+            done(sender.send_bytes(b"hello", 0).unwrap());
+            drop(sender);
+            peer.resume();
+            peer.meet("resumed");
+        },
+        |line| {
+            let engine = open_with(patient());
+            let receiver = accept(&engine, line);
+            line.meet("accepted");
+            line.meet("resumed");
+            assert_eq!(done(receive(&engine, &receiver, 8, 0)).len, 5);
+        },
+    );
+}
+
+#[test]
+fn cancelling_a_group_whose_channel_is_ending_waits_for_the_peer_and_gives_its_messages() {
+    pair(
+        |peer| {
+            let engine = open_with(config().eager_max_size(0));
+            let receiver = accept(&engine, peer);
+            let group = Vec::from([0, 1].map(|tag| Message::new(blank(&engine, 8), tag)));
+            let request = receiver.recv_group(group).unwrap();
+            until("one has arrived", || {
+                receiver.stats().rendezvous_messages == 1
+            });
+            peer.stop();
+            receiver.close();
+            let (mut request, mut set) = (request.cancel(), engine.wait_set());
+            set.watch(&request, ()).unwrap();
+            assert!(request.test().unwrap().is_none() && request.is_pending());
+            assert_eq!(set.test(), None);
+            peer.resume();
+            set.wait(PATIENCE).unwrap();
+            let group = request.test().unwrap().unwrap();
+            assert_eq!((group[0].len, group[1].len), (Some(5), None));
+            peer.meet("cancelled");
+        },
+        |line| {
+            let sender = connect(&open(), line);
+            done(sender.send_bytes(b"hello", 0).unwrap());
+            line.meet("cancelled");
+        },
+    );
+}
+
+#[test]
+fn a_cancellation_ends_when_its_peer_is_lost() {
+    pair(
+        |peer| {
+            let engine = open_with(config().eager_max_size(0));
+            let receiver = accept(&engine, peer);
+            let request = receive(&engine, &receiver, 8, 0);
+            peer.stop();
+            receiver.close();
+            let (mut request, mut set) = (request.cancel(), engine.wait_set());
+            set.watch(&request, ()).unwrap();
+            peer.kill();
+            set.wait(PATIENCE).unwrap();
+            assert!(!request.is_pending());
+            let cancelled = request.test().unwrap_or_else(|_| request.recover());
+            assert_eq!(cancelled.unwrap().len, None);
+        },
+        |line| {
+            let _sender = connect(&open(), line);
+            line.meet("never");
+        },
+    );
+}
+
+#[test]
+fn the_memory_of_a_burst_of_copied_sends_is_given_back() {
+    alone(|| {
+        let engine = open_with(config().eager_max_size(0));
+        let (sender, receiver) = channel(&engine, &engine);
+        let sends = Vec::from_iter((0..20).map(|_| sender.send_bytes(&[0; 40_000], 0).unwrap()));
+        assert_eq!(engine.stats().registrations, 20);
+        (0..20).for_each(|_| _ = done(receive(&engine, &receiver, 40_000, 0)));
+        finish_all(sends);
+        until("four blocks are left", || engine.stats().registrations == 4);
     });
 }
