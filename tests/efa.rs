@@ -86,6 +86,21 @@ mod command {
         assert_eq!(tables.contains("bare is left out"), is_limited, "{tables}");
     }
 
+    /// The provider opens a fabric of shm beside its own, which must not pass for a plugin's choice.
+    #[test]
+    fn bench_names_the_provider_of_each_contender() {
+        let mut bench = fabwire(&format!(
+            "bench {QUICK} --pattern pingpong --sizes 8 --plugin"
+        ));
+        let report = json(&run(bench.arg(library())).output());
+        assert_eq!(report["setup"]["provider"], provider());
+        let contenders = report["contenders"].as_array().unwrap();
+        assert!(contenders.len() > 2, "{report:#}");
+        for contender in contenders {
+            assert_eq!(contender["provider"], provider(), "{report:#}");
+        }
+    }
+
     #[test]
     fn an_endpoint_registers_at_most_24_mib() {
         let trace = tempfile::NamedTempFile::new().unwrap();

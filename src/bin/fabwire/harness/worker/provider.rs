@@ -52,7 +52,14 @@ unsafe extern "C" fn fi_fabric(
         let provider = if is_efa_direct { name } else { provider };
         // A layered provider, such as rxm, opens the one below it during its own call. So the
         // outer call returns last, and its name stays.
-        *LAST_OPENED.lock() = Some(provider.to_string_lossy().to_lowercase());
+        let (provider, mut last) = (
+            provider.to_string_lossy().to_lowercase(),
+            LAST_OPENED.lock(),
+        );
+        // `efa` opens shm for itself later, in `fi_domain`, whether or not it will use it.
+        if !(provider == "shm" && last.as_deref() == Some("efa")) {
+            *last = Some(provider);
+        }
     }
     status
 }
