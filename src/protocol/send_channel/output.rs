@@ -2,7 +2,7 @@
 
 use super::{EAGER_OVERHEAD, Payload, PostedWrite, Queued, SHORTEST_FRAGMENT, SendChannel};
 use crate::protocol::common::Common;
-use crate::protocol::frame::{Target, kind, write_start};
+use crate::protocol::frame::{FRAME_HEADER_LEN, Target, kind, write_start};
 use crate::protocol::outbox::Outbox;
 use crate::protocol::regions::Span;
 use crate::protocol::transfer::{Write, next_write};
@@ -41,6 +41,9 @@ impl SendChannel {
                 start,
                 rest,
             } => (*request, start, rest),
+            Queued::Reserve(reserve) if room.len() < FRAME_HEADER_LEN + size_of_val(reserve) => {
+                return None;
+            }
             Queued::Reserve(reserve) => {
                 let len = write_start(room, (kind::RESERVE, self.receiver), reserve, 0);
                 self.frames.pop_front();
