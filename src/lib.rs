@@ -55,6 +55,7 @@ mod error;
 mod fabric;
 #[cfg(feature = "nccl")]
 mod nccl;
+mod per_process;
 mod protocol;
 mod stats;
 mod thread;

@@ -1,14 +1,25 @@
-//! Counters of channels and engines, and the profile of a job's traffic.
+//! Counters of channels and engines, the profile of a job's traffic, and the stats file.
+//!
+//! An engine gives a [`snapshot`] of its counters and its [`open`] requests. The [`recorder`] adds
+//! those of a process up, and writes the [`file`](mod@file) to its [`destination`].
+
+mod destination;
+pub(crate) mod file;
+pub(crate) mod open;
+pub(crate) mod recorder;
+pub(crate) mod snapshot;
 
 use std::ops::AddAssign;
 use std::time::Duration;
+
+use crate::config::MAX_RAILS;
 
 /// Defines a struct of `u64` counters that can be added up, field by field.
 macro_rules! counters {
     ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $field:ident,)* }) => {
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-        #[cfg_attr(feature = "nccl", derive(serde::Serialize, serde::Deserialize))]
+        #[derive(serde::Serialize, serde::Deserialize)]
         #[non_exhaustive]
         pub struct $name {
             $($(#[$doc])* pub $field: u64,)*
@@ -56,11 +67,25 @@ impl ChannelStats {
         self.rendezvous_bytes += len as u64;
         self.empty_messages += u64::from(len == 0);
     }
+
+    /// Raises each count of the past to what it was `earlier`.
+    fn keep_up_with(&mut self, earlier: &Self) {
+        for (now, before) in [
+            (&mut self.eager_messages, earlier.eager_messages),
+            (&mut self.rendezvous_messages, earlier.rendezvous_messages),
+            (&mut self.eager_bytes, earlier.eager_bytes),
+            (&mut self.rendezvous_bytes, earlier.rendezvous_bytes),
+            (&mut self.empty_messages, earlier.empty_messages),
+            (&mut self.unexpected_messages, earlier.unexpected_messages),
+            (&mut self.credit_stalls, earlier.credit_stalls),
+        ] {
+            *now = before.max(*now);
+        }
+    }
 }
 
 /// What an engine has carried since it was opened, closed channels included.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[cfg_attr(feature = "nccl", derive(serde::Serialize, serde::Deserialize))]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct EngineStats {
     /// The sum over its senders.
@@ -102,8 +127,11 @@ counters! {
         /// Their payload bytes.
         bytes,
         /// Sends from or to GPU memory, empty ones apart.
-        #[cfg_attr(feature = "nccl", serde(default))]
+        #[serde(default)]
         gpu_sends,
+        /// Their payload bytes.
+        #[serde(default)]
+        gpu_bytes,
         /// Sends that had to wait for the receiver's advertisement.
         waits,
         /// The total time of those waits.
@@ -116,25 +144,75 @@ counters! {
     }
 }
 
+counters! {
+    /// Messages in one direction.
+    Traffic {
+        /// By either path.
+        messages,
+        /// Those that went eagerly.
+        eager_messages,
+        /// The payload bytes of them all.
+        bytes,
+    }
+}
+
+counters! {
+    /// What the provider was given on one rail.
+    RailCounts {
+        /// Packets, heartbeats among them.
+        packets,
+        /// RDMA writes.
+        writes,
+        /// The bytes of both, with our headers.
+        bytes,
+        /// Posts that the provider put off, because its queue was full or it had no connection.
+        refusals,
+    }
+}
+
+/// What an engine counts only for a stats file.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Profile {
+    pub sizes: SizeClasses,
+    pub rails: [RailCounts; MAX_RAILS],
+}
+
+impl Profile {
+    #[cold]
+    #[inline(never)]
+    pub fn count_packet(&mut self, rail: usize, len: usize) {
+        let rail = &mut self.rails[rail % MAX_RAILS];
+        rail.packets += 1;
+        rail.bytes += len as u64;
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub fn count_write(&mut self, rail: usize, len: usize) {
+        let rail = &mut self.rails[rail % MAX_RAILS];
+        rail.writes += 1;
+        rail.bytes += len as u64;
+    }
+}
+
 /// A histogram of message sizes. Class 0 holds empty messages, class 1 one byte, and each
 /// later class the sizes up to twice the bound of the one before.
 #[derive(Clone, Debug)]
-pub(crate) struct Profile {
+pub(crate) struct SizeClasses {
     pub classes: [SizeClass; Self::CLASSES],
 }
 
-impl Default for Profile {
+impl Default for SizeClasses {
     fn default() -> Self {
         let classes = [SizeClass::default(); Self::CLASSES];
         Self { classes }
     }
 }
 
-impl Profile {
+impl SizeClasses {
     const CLASSES: usize = 65;
 
     /// The largest size that counts under `class`.
-    #[cfg(any(feature = "nccl", test))]
     pub fn upper_bound(class: usize) -> u64 {
         class.checked_sub(1).map_or(0, |exponent| 1 << exponent)
     }
@@ -157,7 +235,9 @@ impl Profile {
 
     #[cold]
     pub fn count_gpu_send(&mut self, len: usize) {
-        self.class_of(len).gpu_sends += u64::from(len > 0);
+        let class = self.class_of(len);
+        class.gpu_sends += u64::from(len > 0);
+        class.gpu_bytes += len as u64;
     }
 
     pub fn count_wait(&mut self, len: usize, time: Duration) {
@@ -180,10 +260,10 @@ mod tests {
     #[test]
     fn a_size_counts_under_the_first_bound_that_holds_it() {
         for (len, bound) in [(0, 0), (1, 1), (2, 2), (3, 4), (8192, 8192), (8193, 16384)] {
-            let mut profile = Profile::default();
+            let mut profile = SizeClasses::default();
             profile.count_send(len);
             let class = profile.classes.iter().position(|c| c.sends == 1).unwrap();
-            assert_eq!(Profile::upper_bound(class), bound, "{len} bytes");
+            assert_eq!(SizeClasses::upper_bound(class), bound, "{len} bytes");
         }
     }
 }

@@ -17,12 +17,12 @@ sum_counts() {
         END { printf "%.0f %.0f\n", own / repetitions, all / repetitions }' "$1"
 }
 
-# count TITLE BUDGET EAGER_LIMIT message|idle
+# count TITLE BUDGET EAGER_LIMIT message|idle [VARIABLE=VALUE...]
 count() {
     local title=$1 budget=$2 counts=$scratch/callgrind.out own all remark=
     use_leg "$USUAL_LIBFABRIC" shm "$3"
-    limit 300 env "${leg[@]}" valgrind --quiet --tool=callgrind --toggle-collect='counted_work*' \
-        --compress-strings=no --callgrind-out-file="$counts" \
+    limit 300 env "${leg[@]}" "${@:5}" valgrind --quiet --tool=callgrind \
+        --toggle-collect='counted_work*' --compress-strings=no --callgrind-out-file="$counts" \
         "$scratch/instructions" "$plugin" "$4" $REPETITIONS || die "cannot count: $title"
     read -r own all < <(sum_counts "$counts")
     ((own > 0)) || die "callgrind saw no instruction of $plugin"
@@ -33,7 +33,13 @@ count() {
     row "$title" "$own" "$budget" "$all$remark"
 }
 
-row() { printf '%-26s %6s %7s  %s\n' "$@"; }
+# count_both TITLE BUDGET EAGER_LIMIT message|idle: a stats file raises the budget by 15%.
+count_both() {
+    count "$@"
+    count "$1, stats file" $(($2 * 115 / 100)) "$3" "$4" "FABWIRE_STATS_FILE=${scratch//%/%%}/%p.json"
+}
+
+row() { printf '%-38s %6s %7s  %s\n' "$@"; }
 
 (($# <= 1)) || die "instructions takes one argument at most, the path of a plugin"
 need_build_tools
@@ -47,7 +53,7 @@ step 120 "building the counted program" cc -O2 -Wall -Wextra -Werror -I"$root/ff
 
 say "instructions at both ends together, on shm with libfabric $USUAL_LIBFABRIC"
 row "" own budget "with libfabric and libc"
-count "8 B, eager" 800 default message
-count "8 B, rendezvous" 1500 0 message
-count "a test that finds nothing" 60 default idle
+count_both "8 B, eager" 800 default message
+count_both "8 B, rendezvous" 1500 0 message
+count_both "a test that finds nothing" 60 default idle
 ((${#over_budget[@]} == 0)) || die "over budget:$(printf '\n  %s' "${over_budget[@]}")"

@@ -199,13 +199,19 @@ impl<T> Request<T> {
     ///
     /// # Errors
     /// As for [`Request::test`], or [`ErrorKind::TimedOut`], after which it is still pending.
+    /// The message then names the peer, and says what that has yet to do.
     #[inline]
     pub fn wait(&mut self, timeout: Duration) -> Result<T> {
         if let Some(result) = self.test()? {
             return Ok(result);
         }
         let Watch { engine, subject } = self.subject().ok_or_else(spent)?;
-        Waiter::for_thread(engine, Some(subject)).wait(timeout, "the request", || self.test())
+        let outcome =
+            Waiter::for_thread(engine, Some(subject)).wait(timeout, "the request", || self.test());
+        outcome.map_err(|error| match &self.open {
+            Some((record, _)) => record.lease.explain(record.get(), error),
+            None => error,
+        })
     }
 
     /// Gives back the buffers of a failed request, with unspecified contents.

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::refusal;
 use super::registry::check_rank;
 use crate::Result;
-use crate::config::unwrapped;
+use crate::config::{unwrapped, variable};
 
 /// The ports that we choose from: below the ephemeral range, and clear of torchrun's 29400 and
 /// of 29500 and its neighbours, which people give to their second and third job.
@@ -148,6 +148,15 @@ pub fn detect(variables: Variables, named_address: Option<&str>) -> Result<Optio
         is_on_any_host,
         is_first_here: number(variables, &[launcher.rank_on_this_host])? == Some(0),
     }))
+}
+
+/// This process's rank and its job's size, as far as a launcher gives them.
+pub fn launched_rank() -> (Option<usize>, Option<usize>) {
+    let variables = &|name: &str| Some(unwrapped(variable(name)?.to_str()?).to_owned());
+    // A script may set `RANK` and nothing else.
+    let launcher = innermost(variables).ok().flatten().unwrap_or(&TORCHRUN);
+    let read = |names| number(variables, names).ok().flatten();
+    (read(&[launcher.rank]), read(launcher.world_size))
 }
 
 /// The first host of a Slurm list such as `gpu[03-05,09],login1` or `rack[1-2]-n[1-8]`.

@@ -49,6 +49,7 @@ mod wire;
 mod worker;
 
 pub use job::Job;
+pub(crate) use launcher::launched_rank;
 pub use members::{Member, Membership};
 pub use server::Server;
 pub use worker::Worker;

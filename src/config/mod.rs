@@ -25,6 +25,8 @@ pub const MAX_EAGER_SIZE: usize = 1 << 20;
 
 const DEFAULT_EAGER_MAX_SIZE: usize = 8192;
 const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_secs(30);
+const DEFAULT_STALL_WARNING: Duration = Duration::from_secs(120);
+const DEFAULT_STATS_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The most endpoints that one engine spreads its traffic over.
 pub(crate) const MAX_RAILS: usize = 4;
@@ -60,12 +62,16 @@ pub struct Values {
     pub rails: Option<usize>,
     /// `None` is never.
     pub peer_timeout: Option<Duration>,
+    /// `None` is never.
+    pub stall_warning: Option<Duration>,
     /// Whether to do without remote CQ data even where it works.
     pub force_write_done: bool,
     /// `None` leaves it to the provider and the platform.
     pub ordered_writes: Option<bool>,
-    /// With `%h` and `%p` not yet expanded. `Some` turns profiling on.
+    /// With `%h`, `%p` and `%r` not yet expanded. `Some` turns profiling on.
     pub stats_file: Option<PathBuf>,
+    /// The time between two writes of that file.
+    pub stats_interval: Duration,
     /// `HOST:PORT`.
     pub bootstrap: Option<String>,
     /// A secret: never print it.
@@ -80,9 +86,11 @@ impl Default for Values {
             devices: None,
             rails: None,
             peer_timeout: Some(DEFAULT_PEER_TIMEOUT),
+            stall_warning: Some(DEFAULT_STALL_WARNING),
             force_write_done: false,
             ordered_writes: None,
             stats_file: None,
+            stats_interval: DEFAULT_STATS_INTERVAL,
             bootstrap: None,
             bootstrap_token: None,
         }
@@ -166,6 +174,31 @@ impl Config {
     pub fn peer_timeout(mut self, timeout: Option<Duration>) -> Self {
         self.values.peer_timeout = timeout.filter(|timeout| !timeout.is_zero());
         self.built(table::PEER_TIMEOUT)
+    }
+
+    /// How long a request may stay open before a warning says what it waits for: from 100 ms to
+    /// 24 hours, and 2 minutes by default. `None` and zero mean never. The request goes on.
+    ///
+    /// A server that keeps receives posted for quiet clients should turn this off.
+    pub fn stall_warning(mut self, after: Option<Duration>) -> Self {
+        self.values.stall_warning = after.filter(|after| !after.is_zero());
+        self.built(table::STALL_WARNING)
+    }
+
+    /// Where the process keeps its stats file, for `fabwire status` and `fabwire tune`. `%h`
+    /// stands for the host's name, `%p` for the process id and `%r` for the rank.
+    ///
+    /// Engines with the same path share the file. If it cannot be written, the first of them fails
+    /// to open with [`ErrorKind::Config`](crate::ErrorKind::Config). A full disk is only a warning.
+    pub fn stats_file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.values.stats_file = Some(path.into());
+        self.built(table::STATS_FILE)
+    }
+
+    /// The time between two writes of the stats file: from 100 ms to 24 hours, and 5 s by default.
+    pub fn stats_interval(mut self, interval: Duration) -> Self {
+        self.values.stats_interval = interval;
+        self.built(table::STATS_INTERVAL)
     }
 
     /// Ends each rendezvous with a "done" message, as on providers without usable remote CQ

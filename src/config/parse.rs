@@ -4,7 +4,7 @@ use std::net::Ipv6Addr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::{DEFAULT_EAGER_MAX_SIZE, DEFAULT_PEER_TIMEOUT, MAX_EAGER_SIZE};
+use super::{DEFAULT_EAGER_MAX_SIZE, MAX_EAGER_SIZE};
 #[cfg(feature = "cli")]
 use crate::error::{Error, ErrorKind, Result};
 
@@ -85,13 +85,17 @@ fn duration(text: &str) -> Option<Duration> {
     }
 }
 
+pub(super) fn interval(text: &str) -> Option<Duration> {
+    duration(text).filter(|time| TIMEOUTS.contains(time))
+}
+
 /// `Some(None)` is never.
-pub(super) fn timeout(text: &str) -> Option<Option<Duration>> {
+pub(super) fn timeout(text: &str, default: Duration) -> Option<Option<Duration>> {
     if is_endless(text) {
         return Some(None);
     }
     if is_one_of(text, ON) {
-        return Some(Some(DEFAULT_PEER_TIMEOUT));
+        return Some(Some(default));
     }
     match duration(text)? {
         Duration::ZERO => Some(None),

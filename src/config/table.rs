@@ -1,6 +1,6 @@
 //! The one table of settings. It feeds the environment reader, `fabwire info` and the manual.
 
-use super::{DeviceFilter, MAX_RAILS, Values, parse};
+use super::{DEFAULT_PEER_TIMEOUT, DEFAULT_STALL_WARNING, DeviceFilter, MAX_RAILS, Values, parse};
 use crate::error::{Error, ErrorKind};
 
 pub(super) const PREFIX: &str = "FABWIRE_";
@@ -9,9 +9,11 @@ pub(super) const PROVIDER: &str = "FABWIRE_PROVIDER";
 pub(super) const DEVICES: &str = "FABWIRE_DEVICES";
 pub(super) const RAILS: &str = "FABWIRE_RAILS";
 pub(super) const PEER_TIMEOUT: &str = "FABWIRE_PEER_TIMEOUT";
+pub(super) const STALL_WARNING: &str = "FABWIRE_STALL_WARNING";
 pub(super) const FORCE_WRITE_DONE: &str = "FABWIRE_FORCE_WRITE_DONE";
 pub(super) const ORDERED_WRITES: &str = "FABWIRE_ORDERED_WRITES";
 pub(super) const STATS_FILE: &str = "FABWIRE_STATS_FILE";
+pub(super) const STATS_INTERVAL: &str = "FABWIRE_STATS_INTERVAL";
 pub(super) const BOOTSTRAP: &str = "FABWIRE_BOOTSTRAP";
 pub(super) const BOOTSTRAP_TOKEN: &str = "FABWIRE_BOOTSTRAP_TOKEN";
 
@@ -49,11 +51,14 @@ const PLAIN: Setting = Setting {
 
 const SWITCH: &str = "`1`, `on`, `true` or `yes`; `0`, `off`, `false` or `no`";
 
+const TIME_OR_NEVER: &str =
+    "a time from `100ms` to `24h`, such as `3s`, or `3` for seconds; `0`, `off` or `never`";
+
 fn on_or_off(is_on: bool) -> String {
     if is_on { "on" } else { "off" }.into()
 }
 
-pub(super) const SETTINGS: [Setting; 10] = [
+pub(super) const SETTINGS: [Setting; 12] = [
     Setting {
         name: EAGER_MAX_SIZE,
         fallback: Some("OFI_NCCL_EAGER_MAX_SIZE"),
@@ -97,10 +102,23 @@ pub(super) const SETTINGS: [Setting; 10] = [
     Setting {
         name: PEER_TIMEOUT,
         help: "how long a peer may be silent before its channels fail",
-        allowed: "a time from `100ms` to `24h`, such as `3s`, or `3` for seconds; `0`, `off` or `never`",
+        allowed: TIME_OR_NEVER,
         unset: "off",
-        parse: |text, values| parse::timeout(text).map(|time| values.peer_timeout = time),
+        parse: |text, values| {
+            parse::timeout(text, DEFAULT_PEER_TIMEOUT).map(|time| values.peer_timeout = time)
+        },
         show: |values| Some(humantime::format_duration(values.peer_timeout?).to_string()),
+        ..PLAIN
+    },
+    Setting {
+        name: STALL_WARNING,
+        help: "how long a request may be open before a warning says what it waits for",
+        allowed: TIME_OR_NEVER,
+        unset: "off",
+        parse: |text, values| {
+            parse::timeout(text, DEFAULT_STALL_WARNING).map(|time| values.stall_warning = time)
+        },
+        show: |values| Some(humantime::format_duration(values.stall_warning?).to_string()),
         ..PLAIN
     },
     Setting {
@@ -122,11 +140,20 @@ pub(super) const SETTINGS: [Setting; 10] = [
     },
     Setting {
         name: STATS_FILE,
-        help: "where the NCCL plugin writes the job's profile",
-        allowed: "a path, in which `%h` stands for the host's name and `%p` for the process id",
+        help: "where each process keeps its stats file",
+        allowed: "a path, in which `%h` stands for the host's name, `%p` for the process id and \
+                  `%r` for the rank",
         is_free_text: true,
         parse: |text, values| parse::filled(text).map(|path| values.stats_file = Some(path.into())),
         show: |values| Some(values.stats_file.as_ref()?.display().to_string()),
+        ..PLAIN
+    },
+    Setting {
+        name: STATS_INTERVAL,
+        help: "the time between two writes of the stats file",
+        allowed: "a time from `100ms` to `24h`, such as `3s`, or `3` for seconds",
+        parse: |text, values| parse::interval(text).map(|time| values.stats_interval = time),
+        show: |values| Some(humantime::format_duration(values.stats_interval).to_string()),
         ..PLAIN
     },
     Setting {

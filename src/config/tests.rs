@@ -49,7 +49,7 @@ fn a_bad_value_names_the_variable_the_value_and_what_is_allowed() {
         "é",
         "17179869184g",
     ];
-    let cases: [(&str, &[&str], &str); 9] = [
+    let cases: [(&str, &[&str], &str); 11] = [
         (EAGER_MAX_SIZE, &sizes, "at most 1 MiB"),
         (AWS_NAME, &["many"], "at most 1 MiB"),
         (
@@ -57,6 +57,8 @@ fn a_bad_value_names_the_variable_the_value_and_what_is_allowed() {
             &["0.01", "3,5", "1.2.3", "-1s", "1ms", "2d", "soon"],
             "`3s`",
         ),
+        (table::STALL_WARNING, &["1ms", "soon"], "`off`"),
+        (table::STATS_INTERVAL, &["0", "off", "2d"], "`100ms`"),
         (table::RAILS, &["0", "5", "two"], "1 to 4"),
         (table::PROVIDER, &["tcp,shm", "^shm"], "one provider"),
         (table::DEVICES, &["eth0,^ib"], "to exclude"),

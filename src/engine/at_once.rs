@@ -64,8 +64,18 @@ impl<F: Fabric> Core<F> {
     #[inline(never)]
     fn post_eager(&mut self, id: PeerId, len: usize) {
         self.common.count_send(len - HEADER_LEN - EAGER_OVERHEAD);
-        let parts = (&mut self.transmitter, &mut self.network);
-        post_lent(parts, &mut self.peers.table[id], len, &mut self.common);
+        let (network, common) = (&mut self.network, &mut self.common);
+        let peer = &mut self.peers.table[id];
+        let rail = peer.route.packet_rail;
+        // A profile alone sends the usual packet here, so that only then is anything counted.
+        if common.profile.is_some()
+            && !peer.outbox.has_control()
+            && let Some(packet) = network.pool.lend()
+            && packets::inject_frames(network, peer, (packet, len), common)
+        {
+            return common.count_packet(rail, len);
+        }
+        post_lent((&mut self.transmitter, network), peer, len, common);
     }
 
     /// Writes a message into the buffer that is on offer for it. The [`Range`] comes in parts, so
@@ -99,12 +109,13 @@ impl<F: Fabric> Core<F> {
         let request = if writes::can_inject(network, source) {
             was_taken(writes::inject(network, to, (source, target), write))?;
             sender
-                .handle_write_injected(source, write, outbox, common)
+                .handle_write_injected((source, rail), write, outbox, common)
                 .into()
         } else {
             let part = (local(source, rail, common), remote(target));
             was_taken(writes::start(network, to, &[part], write))?;
-            let (request, posted) = sender.handle_write_started(source, write, outbox, common);
+            let (request, posted) =
+                sender.handle_write_started((source, rail), write, outbox, common);
             let request = request.into();
             writes::await_end(network, peer, (id.entry, posted));
             request

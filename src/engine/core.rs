@@ -12,6 +12,7 @@ use super::network::Network;
 use super::rails::Rails;
 use super::receive::{self, Receives};
 use super::route::{Peer, Peers};
+use super::stalls::Watch;
 use super::transmit::Transmitter;
 use super::watchers::Watchers;
 use super::writes;
@@ -40,6 +41,7 @@ pub(crate) struct Settings {
     pub caller: Caller,
     pub eager_max_size: usize,
     pub peer_timeout: Option<Duration>,
+    pub stall_warning: Option<Duration>,
     pub force_write_done: bool,
     pub profile: bool,
     pub identity: Identity,
@@ -58,6 +60,7 @@ pub(crate) struct Core<F: Fabric> {
     pub(super) blocks: Blocks,
     pub(super) watchers: Watchers,
     pub(super) shutdown: Option<Shutdown>,
+    pub(super) watch: Watch,
     pub common: Common,
     pub peers: Peers,
 }
@@ -106,13 +109,14 @@ impl<F: Fabric> Core<F> {
             blocks: Blocks::default(),
             watchers: Watchers::default(),
             shutdown: None,
+            watch: Watch::new(settings.stall_warning),
             peers: Peers::new(&common),
             common,
         })
     }
 
     pub fn stats(&self) -> EngineStats {
-        let mut stats = self.common.stats;
+        let mut stats = self.stats_without_channels();
         for channels in self.peers.table.values().map(|peer| &peer.channels) {
             channels
                 .senders
@@ -124,8 +128,15 @@ impl<F: Fabric> Core<F> {
                 .for_each(|it| stats.received += it.stats());
             stats.channels += channels.len() as u64;
         }
+        stats.eager_pool_bytes += stats.received.eager_pool_bytes;
+        stats
+    }
+
+    /// Leaves out what the channels that are still there have counted.
+    pub(super) fn stats_without_channels(&self) -> EngineStats {
+        let mut stats = self.common.stats;
         let pools = self.common.spare_payloads.bytes() + self.network.pool.eager_bytes();
-        stats.eager_pool_bytes = stats.received.eager_pool_bytes + pools as u64;
+        stats.eager_pool_bytes = pools as u64;
         stats.registrations = self.memory.ranges() as u64;
         stats
     }

@@ -4,7 +4,7 @@ use std::fs;
 
 use crate::protocol::Identity;
 
-pub(super) fn of_this_process() -> Identity {
+pub(crate) fn of_this_process() -> Identity {
     let host = fs::read_to_string("/proc/sys/kernel/hostname");
     let pid_space = || {
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;

@@ -5,10 +5,11 @@
 //! - [`writes`], [`packets`], [`transmit`], [`receive`], [`device_copy`], [`memory`] and
 //!   [`dead_peers`] each do one job on a `Network`.
 //! - [`core`] has the data calls. Above it are [`at_once`], [`completions`], [`cancelling`],
-//!   [`copied_sends`], [`registering`], [`timers`], [`watching`] and [`closing`]. They have no lock,
-//!   thread or clock, so the model tests can drive them.
+//!   [`copied_sends`], [`registering`], [`timers`], [`stalls`], [`watching`] and [`closing`]. They
+//!   have no lock, thread or clock, so the model tests can drive them.
 //! - [`shared`] adds the lock and the clock, and [`progress_thread`] the thread. [`raw`] is what the
 //!   public API and the NCCL plugin call, and [`waiting`] lets the public API sleep.
+//! - [`survey`] reads an engine for the stats file.
 
 mod at_once;
 mod bell;
@@ -21,7 +22,7 @@ mod copy;
 mod core;
 mod dead_peers;
 mod device_copy;
-mod identity;
+pub(crate) mod identity;
 mod memory;
 mod network;
 mod operations;
@@ -35,7 +36,9 @@ mod receive;
 mod registering;
 mod route;
 mod shared;
+mod stalls;
 mod storage;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod timers;

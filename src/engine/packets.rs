@@ -258,6 +258,7 @@ pub(super) fn send_frames<F: Fabric>(
     let rail = peer.route.packet_rail;
     let sent = send(network, peer, rail, (packet, len), payload)?;
     if sent != Sent::Later {
+        common.count_packet(rail, len + payload.map_or(0, |(_, local)| local.len));
         count_sent(network, peer, common);
     }
     Ok(sent)
@@ -317,6 +318,7 @@ pub(super) fn post_signal<F: Fabric>(
         peer.handle_refused(rail, common);
         return sent.map(|_| Posted::Later);
     }
+    common.count_packet(rail, len);
     peer.handle_signal_sent(rail, common);
     Ok(Posted::Yes)
 }

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use crossbeam::atomic::AtomicCell;
+
 pub(crate) use super::blocks::BLOCK_LEN;
 use super::closing::{ClosedSender, closed_for};
 pub(crate) use super::core::Caller;
@@ -16,15 +18,16 @@ use super::registering::Begun;
 use super::shared::{Core, LEAST_WAIT, Shared};
 use super::storage::zeroed_pages;
 pub(crate) use super::watchers::{Subject, Until};
-use super::{identity, progress_thread};
+use super::{identity, progress_thread, survey};
 use crate::config::Values;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::{Access, AnyFabric, MemoryKind, random};
 use crate::protocol::{
     Handle, Identity, Lifetime, ListenerId, PeerId, Place, Range, ReceiverId, RecvChannel,
     RegionId, Request, SendChannel, SenderId,
 };
 use crate::stats::EngineStats;
+use crate::stats::recorder::Recording;
 
 /// Clones are the same engine, which closes with the last of them.
 #[derive(Clone)]
@@ -38,6 +41,8 @@ struct Owner {
     shared: Arc<Shared>,
     id: u64,
     forks: u64,
+    /// The engine's place in the stats file, until it has closed.
+    recording: Arc<AtomicCell<Option<Box<Recording>>>>,
 }
 
 impl Owner {
@@ -46,6 +51,15 @@ impl Owner {
     fn is_inherited(&self) -> bool {
         self.forks != progress_thread::forks()
     }
+
+    /// The other thread also does the waiting for the last stats file.
+    fn close_in_background(&self, then: impl Fn() + Clone + Send + 'static) {
+        let recording = self.recording.clone();
+        progress_thread::close_in_background(&self.shared, move || {
+            drop(recording.take());
+            then();
+        });
+    }
 }
 
 impl Drop for Owner {
@@ -53,7 +67,7 @@ impl Drop for Owner {
         match self.is_inherited() {
             true => std::mem::forget(self.shared.clone()),
             false if self.shared.may_block() => progress_thread::close(&self.shared),
-            false => progress_thread::close_in_background(&self.shared, || ()),
+            false => self.close_in_background(|| ()),
         }
     }
 }
@@ -66,19 +80,29 @@ impl Engine {
             caller,
             eager_max_size: values.eager_max_size,
             peer_timeout: values.peer_timeout,
+            stall_warning: values.stall_warning,
             force_write_done: values.force_write_done,
-            profile: caller == Caller::Nccl && values.stats_file.is_some(),
+            profile: values.stats_file.is_some(),
             identity: identity::of_this_process(),
             device_names,
             random: [random()?, random()?],
         };
         let id = settings.random[0];
-        let shared = Arc::new(Shared::new(Core::new(endpoints, settings)?));
+        let core = Core::new(endpoints, settings)?;
+        let recording = Recording::start(&core.common.local.provider, values)?;
+        let shared = Arc::new(Shared::new(core));
+        let recording = recording.map(|(mut recording, first_write)| {
+            let shared = shared.clone();
+            recording.watch(Arc::new(move || survey::snapshot(&shared)));
+            first_write.map(|()| Box::new(recording))
+        });
+        let recording = Arc::new(recording.transpose()?.into());
         progress_thread::add(shared.clone())?;
         let owner = Arc::new(Owner {
             shared: shared.clone(),
             id,
             forks: progress_thread::forks(),
+            recording,
         });
         Ok(Self { shared, owner })
     }
@@ -108,18 +132,6 @@ impl Engine {
         self.shared.with(|core| core.stats())
     }
 
-    #[cfg(feature = "nccl")]
-    pub fn profile(&self) -> Option<crate::stats::Profile> {
-        self.shared
-            .with(|core| core.common.profile.as_deref().cloned())
-    }
-
-    /// Whether the counters can be read. At exit, the exiting thread itself may hold the lock.
-    #[cfg(feature = "nccl")]
-    pub fn is_reachable(&self) -> bool {
-        self.shared.is_reachable()
-    }
-
     /// Whether the engine still takes new channels. Closing may take a while after that.
     #[cfg(feature = "nccl")]
     pub fn is_open(&self) -> bool {
@@ -133,13 +145,14 @@ impl Engine {
 
     pub fn close(&self) {
         self.unless_inherited().map(progress_thread::close);
+        drop(self.owner.recording.take());
     }
 
     /// Closes the engine on another thread, which then calls `then`.
     pub fn close_in_background(&self, then: impl Fn() + Clone + Send + 'static) {
         self.shared.forbid_blocking();
         match self.unless_inherited() {
-            Some(_) => progress_thread::close_in_background(&self.shared, then),
+            Some(_) => self.owner.close_in_background(then),
             None => then(),
         }
     }
@@ -342,6 +355,22 @@ pub(crate) struct Lease {
 }
 
 impl Lease {
+    /// Adds to the timeout of a wait what its `request` still waits for. Other errors stay as
+    /// they are.
+    #[cold]
+    pub fn explain(&self, request: &Request, error: Error) -> Error {
+        let cause = |core: &mut Core| match self.end {
+            End::Sender(id) => core.peers.explain_send(id, request, core.common.now),
+            End::Receiver(id) => core.peers.explain_receive(id, request, core.common.now),
+            End::None => None,
+        };
+        let is_timeout = error.kind() == ErrorKind::TimedOut;
+        match is_timeout.then(|| self.engine.shared.with(cause)).flatten() {
+            Some(cause) => Error::new(ErrorKind::TimedOut, format!("{error}: {cause}")),
+            None => error,
+        }
+    }
+
     pub fn place(&self) -> Place {
         match self.end {
             End::Sender(id) => Place::Sender(id),

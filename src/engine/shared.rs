@@ -69,8 +69,7 @@ pub(super) struct Shared {
     /// When a brief wait, and a patient one, last ran out of time.
     gave_up: Mutex<[Option<Instant>; 2]>,
     patient_wait: Duration,
-    /// When the engine opened, if it keeps a profile.
-    profile_epoch: Option<Instant>,
+    has_profile: bool,
 }
 
 /// The lock. It must end in [`Shared::unlock`]: being dropped means that a panic is under way.
@@ -123,7 +122,7 @@ fn close_after_panic(core: &mut Core) {
 impl Shared {
     pub fn new(core: Core) -> Self {
         Self {
-            profile_epoch: core.common.profile.as_ref().map(|_| Instant::now()),
+            has_profile: core.common.profile.is_some(),
             patient_wait: core.common.local.peer_timeout.unwrap_or(PATIENT_WAIT),
             core: Mutex::new(core),
             polled: CachePadded::default(),
@@ -144,6 +143,11 @@ impl Shared {
         let result = call(&mut core);
         self.unlock(core);
         result
+    }
+
+    /// Runs `call` under the lock, unless that is taken.
+    pub fn try_read<T>(&self, call: impl FnOnce(&Core) -> T) -> Option<T> {
+        self.core.try_lock().map(|core| call(&core))
     }
 
     /// Like [`Shared::with`], for [`Core::send_at_once`] and [`Core::recv_at_once`].
@@ -179,12 +183,17 @@ impl Shared {
 
     #[inline(always)]
     fn set_profile_time(&self, core: &mut Core) {
+        /// `Instant::elapsed` would take four times the instructions, for every message.
         #[cold]
-        fn read_clock(epoch: &Instant) -> Duration {
-            epoch.elapsed()
+        fn read_clock() -> Duration {
+            let (tv_sec, tv_nsec) = (0, 0);
+            let mut time = libc::timespec { tv_sec, tv_nsec };
+            // SAFETY: `time` is a place for the answer.
+            unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
+            Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
         }
-        if let Some(epoch) = &self.profile_epoch {
-            core.common.profile_time = read_clock(epoch);
+        if self.has_profile {
+            core.common.profile_time = read_clock();
         }
     }
 

@@ -70,8 +70,15 @@ impl<F: Fabric> Core<F> {
         }
     }
 
-    /// Runs the timers of a few peers. Returns whether more are due.
+    /// Runs the timers of a few peers, or looks at a few requests. Returns whether more is due.
     pub fn run_timers(&mut self) -> bool {
+        match self.common.has_due_timer() {
+            true => self.run_peer_timers() || self.is_watch_due(),
+            false => self.watch_requests(),
+        }
+    }
+
+    fn run_peer_timers(&mut self) -> bool {
         for _ in 0..TIMERS_PER_CALL {
             match self.peers.poll_timer(&mut self.common) {
                 Some(id) if !self.network.rails.are_closed() => self.run_timers_of(id),

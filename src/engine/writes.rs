@@ -103,6 +103,7 @@ fn post<F: Fabric>(
         return Ok(Posted::Later);
     }
     let posted = sender.handle_write_posted(write, &mut peer.outbox, common);
+    common.count_write(rail, posted.bytes());
     count_posted(network, peer, common);
     match injects {
         true => (peer.channels).handle_write_end((entry, &posted), &mut peer.outbox, common),

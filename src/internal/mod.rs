@@ -11,8 +11,11 @@ pub use crate::config::misread_variables;
 pub use crate::fabric::{chooses_rdma, wanted_variables};
 pub use environment::prepare_libfabric;
 pub use host::Host;
-// The benchmark's baseline, the plugin's ABI and the stats file's format.
+// The benchmark's baseline, and the plugin's ABI.
 pub use crate::fabric::Bare;
 pub use crate::nccl::abi;
-pub use crate::nccl::stats_file::StatsFile;
 pub use crate::nccl::tables::linked_table;
+// The stats file's format.
+pub use crate::stats::Traffic;
+pub use crate::stats::file::{State, StatsFile, now_millis};
+pub use crate::stats::open::{OpenRequest, PeerName, rounded};

@@ -14,9 +14,9 @@ use super::abi::{
 use super::comm::{Comm, Span};
 use super::context::{Home, Listener, Scope};
 use super::failure::{Logged, guard, misuse};
+use super::logger;
 use super::nic::Nic;
 use super::process::{PROCESS, ignore_traffic_class};
-use super::{ledger, logger};
 use crate::{MemoryKind, Result};
 
 /// A size as some version of the ABI passes it.
@@ -163,7 +163,6 @@ pub(super) extern "C" fn finalize(context: Opaque) -> Code {
         if let Some(context) = context {
             context.finalize();
         }
-        ledger::write();
         Ok(())
     })
 }

@@ -4,6 +4,7 @@
 //! So two communicators never share one, and a closed engine is replaced on the next use.
 
 use std::collections::HashMap;
+use std::ops::Deref;
 use std::sync::{Arc, Weak};
 use std::{mem, ptr};
 
@@ -12,10 +13,10 @@ use parking_lot::Mutex;
 use super::abi::{HANDLE_LEN, Opaque};
 use super::comm::{Channel, Comm};
 use super::failure::{Logged, Reporter};
-use super::ledger::CountedEngine;
 use super::nic::Nic;
 use crate::engine::raw::Caller;
 use crate::fabric::TrafficClass;
+use crate::stats::recorder::Recording;
 use crate::{Config, Connecting, Engine, Handle, Result};
 
 thread_local! {
@@ -42,21 +43,40 @@ pub(super) struct Context {
     connects: Mutex<HashMap<usize, Connect>>,
     /// Owns what NCCL has pointers to, by those pointers.
     objects: Mutex<HashMap<usize, Arc<dyn Send + Sync>>>,
+    /// Keeps the stats file live from `init` on, also while there is no engine.
+    _recording: Option<Recording>,
+}
+
+/// Dropping it closes the engine, whatever else still refers to that.
+pub(super) struct OwnedEngine(Engine);
+
+impl Deref for OwnedEngine {
+    type Target = Engine;
+
+    fn deref(&self) -> &Engine {
+        &self.0
+    }
+}
+
+impl Drop for OwnedEngine {
+    fn drop(&mut self) {
+        self.0.close();
+    }
 }
 
 struct Opened {
     nic: &'static Nic,
     /// Under [`Scope::Thread`].
     thread: Option<Weak<()>>,
-    engine: Weak<CountedEngine>,
+    engine: Weak<OwnedEngine>,
     /// Under [`Scope::Context`].
-    _kept: Option<Arc<CountedEngine>>,
+    _kept: Option<Arc<OwnedEngine>>,
 }
 
 /// Where a listener or a comm belongs.
 #[derive(Clone)]
 pub(super) struct Home {
-    pub engine: Arc<CountedEngine>,
+    pub engine: Arc<OwnedEngine>,
     pub nic: &'static Nic,
     pub context: Arc<Context>,
 }
@@ -66,7 +86,7 @@ struct Connect {
     handle: [u8; HANDLE_LEN],
     connecting: Connecting,
     thread: Option<Weak<()>>,
-    engine: Arc<CountedEngine>,
+    engine: Arc<OwnedEngine>,
     nic: &'static Nic,
 }
 
@@ -77,7 +97,12 @@ pub(super) struct Listener {
 }
 
 impl Context {
-    pub fn new(config: Config, scope: Scope, traffic_class: Option<TrafficClass>) -> Self {
+    pub fn new(
+        config: Config,
+        scope: Scope,
+        traffic_class: Option<TrafficClass>,
+        recording: Option<Recording>,
+    ) -> Self {
         Self {
             config,
             scope,
@@ -85,6 +110,7 @@ impl Context {
             engines: Mutex::default(),
             connects: Mutex::default(),
             objects: Mutex::default(),
+            _recording: recording,
         }
     }
 
@@ -93,7 +119,7 @@ impl Context {
     }
 
     /// The caller's engine on `nic`.
-    fn engine(&self, nic: &'static Nic) -> Result<Arc<CountedEngine>> {
+    fn engine(&self, nic: &'static Nic) -> Result<Arc<OwnedEngine>> {
         let thread = self.thread();
         let name = |thread: &Option<Weak<()>>| thread.as_ref().map(Weak::as_ptr);
         let mut engines = self.engines.lock();
@@ -106,7 +132,7 @@ impl Context {
         }
         let config = self.config.clone().rails(nic.rails.len());
         let engine = Engine::open_for(Caller::Nccl, &nic.rails_in(self.traffic_class)?, &config)?;
-        let engine = Arc::new(CountedEngine::new(engine));
+        let engine = Arc::new(OwnedEngine(engine));
         engines.push(Opened {
             nic,
             thread,
@@ -131,7 +157,7 @@ impl Context {
     /// Uses `engine` for `nic`, instead of opening one.
     #[cfg(test)]
     pub fn adopt(&self, nic: &'static Nic, engine: Engine) {
-        let engine = Arc::new(CountedEngine::new(engine));
+        let engine = Arc::new(OwnedEngine(engine));
         self.engines.lock().push(Opened {
             nic,
             thread: None,
@@ -140,7 +166,7 @@ impl Context {
         });
     }
 
-    fn home(self: &Arc<Self>, engine: Arc<CountedEngine>, nic: &'static Nic) -> Home {
+    fn home(self: &Arc<Self>, engine: Arc<OwnedEngine>, nic: &'static Nic) -> Home {
         let context = self.clone();
         Home {
             engine,

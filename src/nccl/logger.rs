@@ -8,7 +8,7 @@ use crossbeam::atomic::AtomicCell;
 use parking_lot::Mutex;
 
 use super::abi::{LOG_INFO, LOG_WARN, Logger, SUBSYSTEM_ALL, SUBSYSTEM_INIT, SUBSYSTEM_NET};
-use super::per_process::PerProcess;
+use crate::per_process::PerProcess;
 
 /// Without a lock, which a fork could leave held.
 static LOGGER: AtomicCell<Option<Logger>> = AtomicCell::new(None);

@@ -19,16 +19,9 @@ mod environment;
 mod failure;
 pub mod gpu_direct;
 pub mod launch_script;
-mod ledger;
 mod logger;
 mod nic;
-mod per_process;
 mod process;
-#[cfg_attr(
-    not(feature = "cli"),
-    allow(dead_code, reason = "partly for the command")
-)]
-pub mod stats_file;
 pub mod tables;
 #[cfg(test)]
 mod tests;

@@ -13,9 +13,10 @@ use super::context::{Context, Scope};
 use super::failure::misuse;
 use super::gpu_direct::{GpuDirect, Rules};
 use super::nic::Nic;
-use super::{environment, launch_script, ledger, logger};
+use super::{environment, launch_script, logger};
 use crate::config::Values;
 use crate::fabric::{NicGroup, TrafficClass, nic_groups};
+use crate::stats::recorder::Recording;
 use crate::{Config, Device, Error, ErrorKind, Result};
 
 /// The most devices that NCCL takes, fused ones included.
@@ -76,12 +77,18 @@ impl Process {
             self.counted = self.groups.len();
         }
         self.announce(values);
-        ledger::configure(self.devices[0].provider(), values);
+        let recording = Recording::start(self.devices[0].provider(), values)?;
+        // The job is worth more than its stats file.
+        let recording = recording.map(|(recording, first_write)| {
+            first_write.unwrap_or_else(logger::warn);
+            recording
+        });
 
         let context = Arc::new(Context::new(
             config,
             scope,
             self.traffic_class(traffic_class),
+            recording,
         ));
         let name = Arc::as_ptr(&context).cast_mut().cast();
         match scope {
@@ -101,7 +108,7 @@ impl Process {
     pub fn init_simulated(&mut self, engine: crate::Engine) -> (Opaque, c_int) {
         let nic = Box::leak(Box::new(Nic::simulated()));
         self.nics.push(nic);
-        let context = Arc::new(Context::new(Config::default(), Scope::Context, None));
+        let context = Arc::new(Context::new(Config::default(), Scope::Context, None, None));
         context.adopt(nic, engine);
         let name = Arc::as_ptr(&context).cast_mut().cast();
         self.contexts.push(context);

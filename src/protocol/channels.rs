@@ -11,6 +11,7 @@ use super::requests::RequestIndex;
 use super::send_channel::{PostedWrite, SendChannel};
 use super::table::{Id, Table};
 use crate::error::Error;
+use crate::stats::Traffic;
 
 /// An eager message whose last fragment has come, with its receiver and its buffer.
 pub(crate) type Whole = (Id<ReceiverKey>, Delivery, Vec<u8>);
@@ -30,6 +31,8 @@ enum Goodbye {
 pub(crate) struct Channels {
     pub senders: Table<SendChannel, SenderKey>,
     pub receivers: Table<RecvChannel, ReceiverKey>,
+    /// What the channels that are gone had sent, and received.
+    pub ended: (Traffic, Traffic),
     /// How many have a closing handshake, a write or an advertised buffer outstanding.
     unsettled: usize,
     goodbye: Goodbye,
@@ -91,6 +94,7 @@ impl Channels {
             self.unsettled -= usize::from(!std::mem::replace(&mut sender.life.has_settled, true));
             if sender.life.is_forgotten {
                 common.stats.sent += sender.stats();
+                self.ended.0 += sender.stats().into();
                 self.senders.remove(entry);
             }
             self.say_goodbye_if_due(outbox);
@@ -128,6 +132,7 @@ impl Channels {
             // A copy into device memory may still be under way.
             if receiver.life.is_forgotten && receiver.requests.are_finished() {
                 common.stats.received += receiver.stats();
+                self.ended.1 += receiver.stats().into();
                 self.receivers.remove(entry);
             }
             self.say_goodbye_if_due(outbox);

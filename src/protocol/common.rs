@@ -114,7 +114,23 @@ impl Common {
     #[inline(always)]
     pub fn count_send(&mut self, len: usize) {
         if let Some(profile) = &mut self.profile {
-            profile.count_send(len);
+            profile.sizes.count_send(len);
+        }
+    }
+
+    /// The same for a packet that the provider has taken.
+    #[inline(always)]
+    pub fn count_packet(&mut self, rail: usize, len: usize) {
+        if let Some(profile) = &mut self.profile {
+            profile.count_packet(rail, len);
+        }
+    }
+
+    /// The same for a write.
+    #[inline(always)]
+    pub fn count_write(&mut self, rail: usize, len: usize) {
+        if let Some(profile) = &mut self.profile {
+            profile.count_write(rail, len);
         }
     }
 

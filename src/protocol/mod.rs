@@ -23,6 +23,7 @@ mod frame;
 mod fuzzing;
 mod handle;
 mod ids;
+pub(crate) mod inspection;
 pub(crate) mod limits;
 mod listeners;
 mod liveness;

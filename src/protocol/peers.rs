@@ -1,7 +1,7 @@
 //! All peers of an engine: how one is met, and how packets and writes find theirs.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 
 use zerocopy::FromBytes;
 
@@ -9,6 +9,7 @@ use super::common::Common;
 use super::frame::{self, Connect};
 use super::handle::Handle;
 use super::ids::{PeerId, PeerKey, SenderId};
+use super::inspection::Departed;
 use super::limits::MAX_PEERS;
 use super::loss::Loss;
 use super::peer::Peer;
@@ -16,8 +17,13 @@ use super::table::{Id, Table};
 use super::wire::{Address, Header, Hello, Identity, WIRE_VERSION, WriteData, kind};
 use crate::error::{Error, ErrorKind, Result};
 
+/// How many freed peers the stats file still lists.
+const MOST_DEPARTED: usize = 1024;
+
 pub(crate) struct Peers<R> {
     pub table: Table<Peer<R>, PeerKey>,
+    /// The peers that were freed last, if there is a profile.
+    pub departed: VecDeque<Departed>,
     /// The newest peer for each engine id. Only handshakes look here.
     of_engine: HashMap<u64, PeerId>,
     last_nonce: u64,
@@ -27,6 +33,7 @@ impl<R: Default> Peers<R> {
     pub fn new(common: &Common) -> Self {
         Self {
             table: Table::default(),
+            departed: VecDeque::new(),
             of_engine: HashMap::new(),
             // Halved so that nonces never wrap, nor reach 0.
             last_nonce: common.local.seed / 2,
@@ -58,6 +65,14 @@ impl<R: Default> Peers<R> {
 
     /// Frees a peer that [is finished](Peer::is_finished).
     pub fn remove(&mut self, id: PeerId, common: &mut Common) {
+        if let Some(peer) = self.table.get(id).filter(|_| common.profile.is_some()) {
+            self.departed.truncate(MOST_DEPARTED - 1);
+            self.departed.push_front(Departed {
+                identity: *peer.identity(),
+                sent: peer.channels.ended.0,
+                received: peer.channels.ended.1,
+            });
+        }
         if let Some(peer) = self.table.remove(id)
             && self.of_engine.get(&peer.engine()) == Some(&id)
         {

@@ -8,6 +8,7 @@ mod cancelling;
 mod eager;
 mod early;
 mod ending;
+mod inspection;
 mod rendezvous;
 
 use std::collections::VecDeque;

@@ -7,7 +7,7 @@
 use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
 
 use parking_lot::Mutex;
 
@@ -30,11 +30,15 @@ pub(crate) struct Request {
     state: AtomicU8,
     /// Whether a caller still holds the request.
     held: AtomicBool,
-    buffers: AtomicU8,
+    /// The number of buffers in the low byte, and the [note](Request::note) above it. So opening
+    /// a request clears its note at no cost.
+    buffers: AtomicU64,
     /// What the request still waits for: buffers to fill, and operations at the provider.
     parts: AtomicU32,
     /// The region that a send holds until its last part ends.
     source: AtomicU32,
+    /// The tag of a send that was not done at once.
+    tag: AtomicU32,
     /// The plugin's comm.
     #[cfg(feature = "nccl")]
     pub owner: std::sync::atomic::AtomicPtr<()>,
@@ -70,13 +74,13 @@ impl Request {
     #[cfg(feature = "nccl")]
     #[inline]
     pub fn only_size(&self) -> Option<usize> {
-        (self.buffers.load(Relaxed) == 1).then(|| self.sizes[0].load(Relaxed))
+        (self.buffers() == 1).then(|| self.sizes[0].load(Relaxed))
     }
 
     /// The length of each message.
     #[inline]
     pub fn sizes(&self) -> impl ExactSizeIterator<Item = usize> {
-        let sizes = self.sizes.iter().take(self.buffers.load(Relaxed).into());
+        let sizes = self.sizes.iter().take(self.buffers().into());
         sizes.map(|size| size.load(Relaxed))
     }
 
@@ -89,6 +93,29 @@ impl Request {
 
     pub(super) fn set_no_message(&self, buffer: u8) {
         self.set_size(buffer, NO_MESSAGE);
+    }
+
+    #[inline(always)]
+    fn buffers(&self) -> u8 {
+        self.buffers.load(Relaxed) as u8
+    }
+
+    /// 56 bits for [`inspection`](super::inspection), which are 0 in a request just opened.
+    pub(super) fn note(&self) -> u64 {
+        self.buffers.load(Relaxed) >> 8
+    }
+
+    pub(super) fn set_note(&self, note: u64) {
+        (self.buffers).store(note << 8 | u64::from(self.buffers()), Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn set_tag(&self, tag: u32) {
+        self.tag.store(tag, Relaxed);
+    }
+
+    pub(super) fn tag(&self) -> u32 {
+        self.tag.load(Relaxed)
     }
 
     #[cold]
@@ -208,7 +235,7 @@ impl<'a> Vacant<'a> {
     fn start(self, state: u8, buffers: usize) -> &'a Request {
         self.request.state.store(state, Relaxed);
         self.request.held.store(true, Relaxed);
-        self.request.buffers.store(buffers as u8, Relaxed);
+        self.request.buffers.store(buffers as u64, Relaxed);
         self.request
     }
 }
@@ -289,6 +316,15 @@ impl Requests {
     #[inline(always)]
     pub fn newest_is_held(&self) -> bool {
         (self.ring.get(self.newest.get())).is_some_and(|request| request.is_held())
+    }
+
+    /// Every request from this position in the ring on, open or not.
+    pub(super) fn iter_from(
+        &self,
+        position: usize,
+    ) -> impl Iterator<Item = (RequestIndex, &Request)> {
+        let all = self.ring.iter().enumerate().skip(position);
+        all.map(|(index, request)| (RequestIndex(index as u32), &**request))
     }
 
     /// The requests that have parts left.

@@ -6,6 +6,7 @@
 mod at_once;
 mod ending;
 mod input;
+mod inspection;
 mod output;
 
 use std::collections::VecDeque;
@@ -179,9 +180,9 @@ impl SendChannel {
     #[inline(always)]
     fn count_send(&self, source: Span, common: &mut Common) {
         if let Some(profile) = &mut common.profile {
-            profile.count_send(source.len);
+            profile.sizes.count_send(source.len);
             if source.on_device || self.targets_device {
-                profile.count_gpu_send(source.len);
+                profile.sizes.count_gpu_send(source.len);
             }
         }
     }
@@ -274,7 +275,7 @@ impl SendChannel {
         }
         self.count_send(source, common);
         let offer = offer.map(|(position, offer)| (position, *offer));
-        let request = self.open(source, common);
+        let request = self.open((source, tag), common);
         if is_eager {
             self.queue_eager(request, (source, tag), true, outbox);
             return Ok(request);
@@ -306,10 +307,11 @@ impl SendChannel {
 
     /// Opens a request that holds the region of `source` until its last part has ended.
     #[inline(always)]
-    fn open(&mut self, source: Span, common: &mut Common) -> RequestIndex {
+    fn open(&mut self, (source, tag): (Span, u32), common: &mut Common) -> RequestIndex {
         let (index, request) = self.requests.open(1);
         request.set_size(0, source.len);
         request.set_source(source.region);
+        request.set_tag(tag);
         self.unfinished += 1;
         common.regions.hold_for(source.region, self.as_user);
         index

@@ -134,6 +134,10 @@ impl<T, K> Table<T, K> {
         self.entries.get_mut(index as usize)?.value.as_mut()
     }
 
+    pub fn value_at(&self, index: u32) -> Option<&T> {
+        self.entries.get(index as usize)?.value.as_ref()
+    }
+
     pub fn remove(&mut self, id: Id<K>) -> Option<T> {
         self.get(id)?;
         let entry = &mut self.entries[id.index() as usize];

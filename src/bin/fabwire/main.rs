@@ -8,6 +8,7 @@ mod info;
 mod links;
 mod plugin;
 mod run;
+mod status;
 mod tune;
 
 use std::io::{self, Write};
@@ -40,6 +41,9 @@ enum Command {
 
     /// Measure latency and bandwidth between all ranks, and name the slow host, rail or direction
     Links(Box<links::LinksArgs>),
+
+    /// Show a running job from its stats files: rates, stale ranks, and who waits for whom
+    Status(status::Arguments),
 
     /// Run a meeting point for the ranks of jobs, or change a job's members
     Bootstrap(bootstrap::Args),
@@ -103,6 +107,11 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         // SAFETY: no other thread has been started.
         unsafe { fabwire::internal::prepare_libfabric(note) };
     }
+    if matches!(command, Command::Tune(_)) {
+        // The shell that recorded a profile still has this, and a replay must not add to that.
+        // SAFETY: no other thread has been started.
+        unsafe { std::env::remove_var("FABWIRE_STATS_FILE") };
+    }
     match command {
         Command::Run(arguments) => run::run(&arguments),
         Command::Env => run::print_exports(),
@@ -111,6 +120,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::BenchWorker => harness::worker::run(),
         Command::Tune(args) => tune::run(&args),
         Command::Links(args) => links::run(&args),
+        Command::Status(arguments) => status::run(&arguments),
         Command::Bootstrap(args) => bootstrap::run(args),
         Command::Check(arguments) => check::run(&arguments),
         Command::Completions { shell } => {

@@ -30,6 +30,7 @@ pub(super) struct Options {
     pub limit: usize,
     pub rails: usize,
     pub timeout: Option<Duration>,
+    pub stall_warning: Option<Duration>,
     pub force_write_done: bool,
     pub caller: Caller,
 }
@@ -40,6 +41,7 @@ impl Options {
             limit,
             rails: 1,
             timeout: Some(TIMEOUT),
+            stall_warning: None,
             force_write_done: false,
             caller: Caller::Program,
         }
@@ -112,6 +114,7 @@ impl Cluster {
         let settings = Settings {
             eager_max_size: options.limit,
             peer_timeout: options.timeout,
+            stall_warning: options.stall_warning,
             force_write_done: options.force_write_done,
             caller: options.caller,
             device_names: (0..options.rails)

@@ -6,6 +6,7 @@ mod cluster;
 mod connecting;
 mod device_memory;
 mod fairness;
+mod inspection;
 mod liveness;
 mod matching;
 mod model;

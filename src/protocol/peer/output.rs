@@ -127,6 +127,9 @@ impl<R> Peer<R> {
 
     /// The provider would not take something just now.
     pub fn handle_refused(&mut self, rail: usize, common: &mut Common) {
+        if let Some(profile) = &mut common.profile {
+            profile.rails[rail].refusals += 1;
+        }
         let suspect_at = self.liveness.handle_refused(rail, common.now);
         if suspect_at > common.now {
             self.schedule(suspect_at, common);

@@ -104,7 +104,7 @@ impl RecvChannel {
             Some(Held::Eager(payload, since)) => {
                 if let Some(profile) = &mut common.profile {
                     let held_for = common.profile_time.saturating_sub(since);
-                    profile.count_early_arrival(payload.len(), held_for);
+                    profile.sizes.count_early_arrival(payload.len(), held_for);
                 }
                 self.stats.eager_pool_bytes -= payload.capacity() as u64;
                 let delivery = self.deliver(place, span, payload.len(), outbox, common)?;

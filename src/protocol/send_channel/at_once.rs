@@ -116,12 +116,12 @@ impl SendChannel {
     #[inline(always)]
     pub fn handle_write_injected(
         &mut self,
-        source: Span,
+        (source, rail): (Span, usize),
         write: Write,
         outbox: &mut Outbox,
         common: &mut Common,
     ) -> &Request {
-        self.count_write(source, outbox, common);
+        self.count_write((source, rail), outbox, common);
         // No checkpoint waits for a write of the current epoch.
         (outbox.checkpoints).handle_write_completed(write.data.epoch_parity());
         let vacant = self.requests.newest_if_vacant();
@@ -134,13 +134,15 @@ impl SendChannel {
     #[inline(always)]
     pub fn handle_write_started(
         &mut self,
-        source: Span,
+        (source, rail): (Span, usize),
         write: Write,
         outbox: &mut Outbox,
         common: &mut Common,
     ) -> (&Request, PostedWrite) {
-        self.count_write(source, outbox, common);
-        let index = self.open(source, common);
+        let offer = self.matcher.oldest_offer();
+        let tag = offer.map_or(0, |offer| offer.advert.tag.get());
+        self.count_write((source, rail), outbox, common);
+        let index = self.open((source, tag), common);
         let posted = PostedWrite {
             requests: [index; Contents::MAX_COUNT],
             write,
@@ -150,13 +152,21 @@ impl SendChannel {
     }
 
     #[inline(always)]
-    fn count_write(&mut self, source: Span, outbox: &mut Outbox, common: &mut Common) {
+    fn count_write(
+        &mut self,
+        (source, rail): (Span, usize),
+        outbox: &mut Outbox,
+        common: &mut Common,
+    ) {
         self.matcher.remove_offer(0);
         if self.streak_left > 0 {
             self.streak_left = EAGER_STREAK;
         }
         self.stats.count_rendezvous(source.len);
-        self.count_send(source, common);
+        if common.profile.is_some() {
+            self.count_send(source, common);
+            common.count_write(rail, source.len);
+        }
         self.count_signalled(outbox, common);
     }
 }

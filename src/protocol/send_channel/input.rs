@@ -52,7 +52,7 @@ impl SendChannel {
     ) {
         if let Some(profile) = &mut common.profile {
             let waited = common.profile_time.saturating_sub(send.since);
-            profile.count_wait(send.source.len, waited);
+            profile.sizes.count_wait(send.source.len, waited);
         }
         let send = (send.request, send.source, send.reserved_after.is_some());
         self.start_transfer(send, offer, outbox, common);

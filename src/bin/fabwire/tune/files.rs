@@ -39,7 +39,7 @@ pub fn read_each(paths: &[PathBuf], mut take: impl FnMut(StatsFile)) -> Result<(
 }
 
 /// In the order of their names. Leaves out hidden files, and the drafts of a running job.
-fn files_in(folder: &Path) -> std::io::Result<Vec<PathBuf>> {
+pub fn files_in(folder: &Path) -> std::io::Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for entry in fs::read_dir(folder)? {
         let entry = entry?;

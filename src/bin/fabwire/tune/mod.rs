@@ -1,7 +1,7 @@
 //! `fabwire tune`: recommends an eager limit, and shows why.
 
 mod advice;
-mod files;
+pub mod files;
 mod job;
 mod replay;
 mod sweep;

@@ -8,7 +8,7 @@ use std::{process, ptr};
 ///
 /// A forked child never touches its parent's value: a thread that the child does not have may
 /// have been holding its lock. Values are never freed.
-pub(super) struct PerProcess<T> {
+pub(crate) struct PerProcess<T> {
     current: AtomicPtr<Owned<T>>,
     /// Makes this `Sync` only if `T` is.
     _shares: PhantomData<T>,
