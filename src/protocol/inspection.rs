@@ -16,7 +16,7 @@ use crate::stats::open::{Direction, OpenRequest, PeerName, WaitsFor, millis};
 use crate::stats::{ChannelStats, Traffic};
 
 /// The work of one slice, where looking at a request or a channel counts 1.
-const SLICE: usize = 256;
+const SLICE: usize = 128;
 
 /// A request's [note](Request::note) is its stamp in milliseconds, above these bits.
 const IS_STAMPED: u64 = 1;
