@@ -1,7 +1,7 @@
 //! The usual send and the usual receive, each as one straight run of code.
 //!
-//! These calls make no error and wait in no queue. Whenever anything is in the way, they change
-//! nothing and give `None`, and the caller turns to [`Core::send`] or [`Core::recv`].
+//! These calls make no error and wait in no queue. Whenever anything is in the way, they leave
+//! the request unmade and give `None`, and the caller turns to [`Core::send`] or [`Core::recv`].
 
 use std::ptr::NonNull;
 
@@ -12,7 +12,7 @@ use super::route::{Built, Peer};
 use super::transmit::Transmitter;
 use super::writes;
 use crate::error::{Error, Result};
-use crate::fabric::{Fabric, Posted};
+use crate::fabric::{Fabric, Found, Posted};
 use crate::protocol::{
     Common, EAGER_OVERHEAD, HEADER_LEN, PeerId, Range, ReceiverId, RegionId, Request, SenderId,
 };
@@ -36,8 +36,16 @@ impl<F: Fabric> Core<F> {
             .then(|| common.regions.find(range, false))
             .flatten();
         let Some(source) = source.filter(|source| !source.on_device) else {
-            let request = self.write_at_once(id, range.region, range.address, range.len, tag)?;
-            return Some(Opened::Otherwise(request));
+            let Range {
+                region,
+                address,
+                len,
+            } = range;
+            let request = match sender.has_offer() {
+                true => self.write_at_once(id, region, address, len, tag),
+                false => self.write_after_poll(id, region, address, len, tag),
+            };
+            return request.map(Opened::Otherwise);
         };
         let len = HEADER_LEN + EAGER_OVERHEAD + source.len;
         let fits = source.len <= LONGEST_COPIED && len <= peer.outbox.terms.packet_size;
@@ -76,6 +84,28 @@ impl<F: Fabric> Core<F> {
             return common.count_packet(rail, len);
         }
         post_lent((&mut self.transmitter, network), peer, len, common);
+    }
+
+    /// Looks for an advertisement that has arrived unread, and writes the message if there is one.
+    /// That saves the send a wait in two queues, and on a NIC a poll costs no system call.
+    #[inline(never)]
+    fn write_after_poll(
+        &mut self,
+        id: &SenderId,
+        region: RegionId,
+        address: usize,
+        len: usize,
+        tag: u32,
+    ) -> Option<NonNull<Request>> {
+        if !self.common.polls_at_once() {
+            return None;
+        }
+        match self.read_only_queue() {
+            Some(Found::NOTHING) => return None,
+            Some(found) => self.handle_only_queue(found),
+            None => self.poll_queues().then_some(())?,
+        }
+        self.write_at_once(id, region, address, len, tag)
     }
 
     /// Writes a message into the buffer that is on offer for it. The [`Range`] comes in parts, so

@@ -184,7 +184,7 @@ impl<F: Fabric> Core<F> {
         let sender = &mut self.peers.table[id.peer].channels.senders[id.entry];
         let waits = sender.should_gather(&self.common) && source.len <= LONGEST_GATHERED;
         // Completions that nobody has read may be all that keeps the pool's buffers.
-        if sender.could_use_news(source, tag) || self.network.pool.is_empty() {
+        if sender.could_use_news((source, tag), &self.common) || self.network.pool.is_empty() {
             self.poll();
         }
         let (peer, common) = (&mut self.peers.table[id.peer], &mut self.common);

@@ -75,7 +75,7 @@ pub(super) enum Verdict {
 impl Route {
     #[inline]
     pub(super) fn holds_packets(&self) -> bool {
-        self.stalled.is_some() || !self.staged.is_empty()
+        usize::from(self.stalled.is_some()) | self.staged.len() != 0
     }
 
     /// The oldest staged packet, if its read has ended.

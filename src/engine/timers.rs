@@ -16,6 +16,9 @@ const LONGEST_TICK: Duration = Duration::from_millis(250);
 /// How many peers' timers one call runs. On tcp each heartbeat is a system call.
 const TIMERS_PER_CALL: usize = 2;
 
+/// How many channels catch up on their advertisements in one tick.
+const CHANNELS_PER_TICK: usize = 64;
+
 /// How long a write to a failed peer may hold up a queue that all peers share.
 const JAM_TIME: Duration = Duration::from_secs(1);
 
@@ -37,8 +40,24 @@ impl<F: Fabric> Core<F> {
         if before.as_secs() != self.common.now.as_secs() {
             self.look_for_local_fault();
         }
+        self.advertise_put_off();
         self.tidy_memory();
         self.note_tick();
+    }
+
+    /// A receiver that pauses must not keep its sender from the buffers that it has posted.
+    fn advertise_put_off(&mut self) {
+        for _ in 0..CHANNELS_PER_TICK {
+            let Some(id) = self.common.put_off.pop_front() else {
+                return;
+            };
+            if let Some(peer) = self.peers.table.get_mut(id.peer)
+                && let Some(receiver) = peer.channels.receivers.get_mut(id.entry)
+            {
+                receiver.advertise_put_off(&mut peer.outbox, &mut self.common);
+                self.transmitter.list(peer);
+            }
+        }
     }
 
     /// A provider that cannot accept a connection says nothing, and only the peer would notice.

@@ -1,11 +1,11 @@
 //! What all peers and channels of one engine share.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BinaryHeap, VecDeque};
 use std::time::Duration;
 
 use super::handle::Handle;
-use super::ids::{PeerId, Place};
+use super::ids::{PeerId, Place, ReceiverId};
 use super::listeners::{ListenerId, Listeners};
 use super::local::Local;
 use super::regions::Regions;
@@ -57,6 +57,8 @@ pub(crate) struct Common {
     pub(super) timers: BinaryHeap<Reverse<(Duration, u64)>>,
     /// The peers that were sent messages since a closing sender last asked for confirmations.
     pub(super) unconfirmed: Vec<PeerId>,
+    /// The receivers that have put off an advertisement, the oldest first.
+    pub put_off: VecDeque<ReceiverId>,
 }
 
 impl Common {
@@ -80,6 +82,7 @@ impl Common {
             posted_buffers: 0,
             timers: BinaryHeap::new(),
             unconfirmed: Vec::new(),
+            put_off: VecDeque::new(),
         }
     }
 
@@ -104,6 +107,13 @@ impl Common {
     /// Whether a close that begins now is part of an abort, and must not wait for a silent peer.
     pub fn is_aborting(&self) -> bool {
         (self.last_abort).is_some_and(|time| self.now - time < ABORT_MEMORY)
+    }
+
+    /// Whether the usual send may poll for an advertisement. Not where a poll is a system call, and
+    /// not for a profile, which needs the time of each poll.
+    #[inline]
+    pub fn polls_at_once(&self) -> bool {
+        !self.local.gathers && self.profile.is_none()
     }
 
     pub fn has_due_timer(&self) -> bool {
@@ -132,6 +142,11 @@ impl Common {
         if let Some(profile) = &mut self.profile {
             profile.count_write(rail, len);
         }
+    }
+
+    #[cold]
+    pub(super) fn note_put_off(&mut self, id: ReceiverId) {
+        self.put_off.push_back(id);
     }
 
     #[cold]

@@ -83,6 +83,8 @@ pub(crate) struct RecvChannel {
     /// The value of `eager_consumed` at which the sender is given credit again.
     next_credit: u64,
     advertising: bool,
+    /// Whether the channel is in [`Common::put_off`].
+    has_put_off: bool,
     writes_arrived: u64,
     /// `eager_messages` also tells the sender how many were seen.
     stats: ChannelStats,
@@ -110,6 +112,7 @@ impl RecvChannel {
             eager_consumed: 0,
             next_credit: credits / 4,
             advertising: !common.local.advertises_on_demand(limit),
+            has_put_off: false,
             writes_arrived: 0,
             stats: ChannelStats::default(),
         }

@@ -247,10 +247,15 @@ impl SendChannel {
     /// Whether a credit or an advertisement that has arrived unseen would give a send a better
     /// path. A caller whose sends all complete at once never polls.
     #[inline]
-    pub fn could_use_news(&self, source: Span, tag: u32) -> bool {
-        let wants_offer = source.len > 0 && (source.on_device || self.targets_device);
-        source.len < self.eager_bound
-            && (!self.has_credit() || (wants_offer && self.matcher.find_offer(tag).is_none()))
+    pub fn could_use_news(&self, (source, tag): (Span, u32), common: &Common) -> bool {
+        let is_small = source.len < self.eager_bound;
+        let wants_offer = match is_small {
+            true => source.len > 0 && (source.on_device || self.targets_device),
+            false => !common.local.gathers,
+        };
+        let has_looked = common.polls_at_once() && !self.has_offer();
+        (is_small && !self.has_credit())
+            || (wants_offer && !has_looked && self.matcher.find_offer(tag).is_none())
     }
 
     /// Starts any send.

@@ -1,6 +1,6 @@
 //! What tcp and shm forgive, and stricter providers do not.
 
-use super::cluster::{Cluster, Options};
+use super::cluster::{Cluster, Options, TICK};
 use super::requests::{host, sizes_if_done};
 use super::{LARGE, LIMIT, assert_error, on_every_provider};
 use crate::error::ErrorKind;
@@ -146,6 +146,37 @@ fn small_rendezvous_messages_in_a_row_share_a_write() {
     }
     // The first goes at once, since the caller may never poll again.
     assert_eq!(cluster.network.usage(0)[0].writes, 1 + 2);
+}
+
+#[test]
+fn every_posted_buffer_is_advertised_once_the_clock_has_moved() {
+    let (mut cluster, channel) = Cluster::pair(Profile::tcp(), Options::limit(0));
+    for _ in 0..8 {
+        cluster.recv(channel, host(500));
+    }
+    cluster.tick(TICK);
+    cluster.settle();
+    // An empty rendezvous needs its advertisement, and nothing else of the receiver.
+    cluster.hosts[channel.to].stopped = true;
+    for number in 0..8 {
+        let send = cluster.send(channel, number, host(0));
+        assert!(matches!(cluster.test(send), Some(Ok(_))), "send {number}");
+    }
+}
+
+#[test]
+fn more_announcements_than_a_packet_holds_all_arrive() {
+    for count in 25..40 {
+        let (mut cluster, channel) = Cluster::pair(Profile::tcp(), Options::limit(0));
+        (0..count).for_each(|tag| _ = cluster.send(channel, 0, host(8).tagged(tag)));
+        cluster.core(channel.to).probe(channel.receiver).unwrap();
+        for tag in 0..count {
+            cluster.settle();
+            let found = cluster.core(channel.to).probe(channel.receiver);
+            assert_eq!(found.unwrap(), Some((tag, 8)));
+            cluster.recv(channel, host(8).tagged(tag));
+        }
+    }
 }
 
 #[test]

@@ -19,12 +19,26 @@ struct AdvertFrame(FrameHeader, Advert, Target);
 
 impl RecvChannel {
     /// Where a packet costs a system call, advertisements are put off while the sender has enough
-    /// offers to go on with.
+    /// offers to go on with, but no longer than until the clock moves.
     #[inline(always)]
-    pub(super) fn is_advertising_due(&self, common: &Common) -> bool {
-        self.posted.unadvertised() > 0
-            && self.advertising
-            && !(common.local.gathers && self.posted.sender_has_enough())
+    pub(super) fn is_advertising_due(&mut self, common: &mut Common) -> bool {
+        if self.posted.unadvertised() == 0 || !self.advertising {
+            return false;
+        } else if !(common.local.gathers && self.posted.sender_has_enough()) {
+            return true;
+        }
+        if !std::mem::replace(&mut self.has_put_off, true) {
+            common.note_put_off(self.id);
+        }
+        false
+    }
+
+    /// Queues the advertisements that were put off. The channel has left [`Common::put_off`].
+    pub fn advertise_put_off(&mut self, outbox: &mut Outbox, common: &mut Common) {
+        self.has_put_off = false;
+        if self.advertising {
+            self.advertise(outbox, common);
+        }
     }
 
     #[inline(always)]

@@ -34,6 +34,11 @@ impl SendChannel {
         len < self.eager_bound
     }
 
+    #[inline(always)]
+    pub fn has_offer(&self) -> bool {
+        self.matcher.oldest_offer().is_some()
+    }
+
     /// Whether the next buffer is probably device memory, which is best reached by a write.
     #[inline(always)]
     pub fn targets_device(&self) -> bool {
