@@ -82,11 +82,13 @@ fn causes(matrix: &Matrix) -> Vec<(Cause, Vec<Direction>)> {
     }
 
     let mut hosts = BTreeMap::<(usize, Way), (Vec<usize>, Vec<Direction>)>::new();
+    let mut held = BTreeSet::new();
     for (rank, way) in suspects(matrix) {
         let mut own = directions(matrix, rank, way);
-        own.retain(|it| matrix.symptom(*it).is_some());
-        // Those whose slow directions all lead to a worse rank are only its partners.
-        if own.iter().any(|it| unexplained.contains(it)) {
+        // A direction that is held against a worse rank says nothing about this one.
+        own.retain(|it| matrix.symptom(*it).is_some() && !held.contains(it));
+        if partner_hosts(matrix, rank, &own) >= 2 && own.iter().any(|it| unexplained.contains(it)) {
+            held.extend(own.iter().copied());
             for direction in directions(matrix, rank, Way::Both) {
                 unexplained.remove(&direction);
             }
@@ -124,14 +126,22 @@ fn directions(matrix: &Matrix, rank: usize, way: Way) -> Vec<Direction> {
     sending.chain(receiving).collect()
 }
 
+/// On how many hosts the other ends of some directions of `rank` are.
+fn partner_hosts(matrix: &Matrix, rank: usize, directions: &[Direction]) -> usize {
+    BTreeSet::from_iter(directions.iter().map(|[a, b]| matrix.groups[a + b - rank])).len()
+}
+
 /// The ranks that are slow with most of their partners, on at least two other hosts. The one with
 /// the greatest share comes first, and of equals a sender.
 fn suspects(matrix: &Matrix) -> Vec<(usize, Way)> {
     let share = |rank: usize, way| {
         let all = directions(matrix, rank, way);
-        let slow = Vec::from_iter(all.iter().filter(|&&it| matrix.symptom(it).is_some()));
-        let hosts = BTreeSet::from_iter(slow.iter().map(|[a, b]| matrix.groups[a + b - rank]));
-        (hosts.len() >= 2 && 2 * slow.len() > all.len())
+        let slow = Vec::from_iter(
+            all.iter()
+                .copied()
+                .filter(|&it| matrix.symptom(it).is_some()),
+        );
+        (partner_hosts(matrix, rank, &slow) >= 2 && 2 * slow.len() > all.len())
             .then(|| slow.len() as f64 / all.len() as f64)
     };
     let suspect = |rank| match (share(rank, Way::Sending), share(rank, Way::Receiving)) {
@@ -170,6 +180,7 @@ pub mod tests {
             let figures = Figures {
                 latency_us: 10.0 + 5.0 * random.f32(),
                 bytes_per_second: speed * (1.0 - random.f32() / 3.0),
+                lacked_cpu: false,
             };
             matrix.record([from, to], Ok(figures));
         }
@@ -246,12 +257,43 @@ pub mod tests {
     }
 
     #[test]
+    fn the_partner_of_a_slow_host_is_not_blamed_for_one_more_slow_direction() {
+        assert_eq!(
+            blamed(4, 1, |from, to| from == 3
+                || to == 3
+                || [from, to] == [0, 1]),
+            [host(&[3], Way::Both), direction(&[0], &[1])]
+        );
+    }
+
+    #[test]
+    fn figures_that_lacked_a_cpu_name_only_a_link_that_is_far_slower() {
+        for (bytes_per_second, lacked_cpu, is_named) in
+            [(2e9, false, true), (2e9, true, false), (1e8, true, true)]
+        {
+            let mut matrix = Matrix::new(&hosts(2, 1), 0.5);
+            let figures = |latency_us, bytes_per_second| {
+                Ok(Figures {
+                    latency_us,
+                    bytes_per_second,
+                    lacked_cpu,
+                })
+            };
+            matrix.record([0, 1], figures(10.0, 1e10));
+            matrix.record([1, 0], figures(400.0, bytes_per_second));
+            matrix.usual = matrix.quartiles();
+            assert_eq!(diagnose(&[matrix]).len(), usize::from(is_named));
+        }
+    }
+
+    #[test]
     fn a_high_latency_alone_is_a_finding() {
         let mut matrix = Matrix::new(&hosts(4, 1), 0.5);
         for direction in Vec::from_iter(matrix.judged()) {
             let figures = Figures {
                 latency_us: if direction.contains(&1) { 100.0 } else { 10.0 },
                 bytes_per_second: 1e9,
+                lacked_cpu: false,
             };
             matrix.record(direction, Ok(figures));
         }

@@ -11,6 +11,13 @@ use crate::harness::team::Host;
 const LATENCY_FACTOR: f32 = 4.0;
 const LATENCY_SLACK_US: f32 = 20.0;
 
+/// Figures that were measured without a CPU to spare count as this many times better. They show
+/// the scheduler, unless the link is far worse still.
+pub const BENEFIT_OF_DOUBT: f32 = 5.0;
+
+/// The longest that the scheduler may have added to the latency of such figures.
+const TIME_SLICE_US: f32 = 10_000.0;
+
 /// From one rank to another.
 pub type Direction = [usize; 2];
 
@@ -20,6 +27,8 @@ pub struct Figures {
     pub latency_us: f32,
     /// Of the fastest burst.
     pub bytes_per_second: f32,
+    /// Whether either end had to wait for its CPU meanwhile.
+    pub lacked_cpu: bool,
 }
 
 impl Figures {
@@ -27,6 +36,7 @@ impl Figures {
         Self {
             latency_us: self.latency_us.min(other.latency_us),
             bytes_per_second: self.bytes_per_second.max(other.bytes_per_second),
+            lacked_cpu: self.lacked_cpu && other.lacked_cpu,
         }
     }
 }
@@ -107,21 +117,40 @@ impl Matrix {
         Some(Figures {
             latency_us: quartile(|it| it.latency_us)?,
             bytes_per_second: -quartile(|it| -it.bytes_per_second)?,
+            lacked_cpu: false,
         })
     }
 
-    pub fn symptom(&self, direction @ [from, to]: Direction) -> Option<Symptom> {
+    pub fn symptom(&self, direction: Direction) -> Option<Symptom> {
+        self.judge(direction, true)
+    }
+
+    fn judge(&self, direction @ [from, to]: Direction, is_lenient: bool) -> Option<Symptom> {
         if self.groups[from] == self.groups[to] {
             return None;
         }
         let Some((own, usual)) = self.get(direction).zip(self.usual) else {
             return Some(Symptom::Failure);
         };
-        if own.bytes_per_second < self.slow_below * usual.bytes_per_second {
+        let (factor, slack_us) = match own.lacked_cpu && is_lenient {
+            true => (BENEFIT_OF_DOUBT, TIME_SLICE_US),
+            false => (1.0, LATENCY_SLACK_US),
+        };
+        if factor * own.bytes_per_second < self.slow_below * usual.bytes_per_second {
             return Some(Symptom::Bandwidth);
         }
-        let is_late = own.latency_us > LATENCY_FACTOR * usual.latency_us + LATENCY_SLACK_US;
+        let is_late = own.latency_us > LATENCY_FACTOR * usual.latency_us + slack_us;
         is_late.then_some(Symptom::Latency)
+    }
+
+    /// Whether any direction has been given the benefit of the doubt.
+    pub fn lacked_cpu(&self) -> bool {
+        self.cells.iter().flatten().any(|it| it.lacked_cpu)
+    }
+
+    /// Whether a direction is slow, or would be without the benefit of the doubt.
+    pub fn is_doubtful(&self, direction: Direction) -> bool {
+        self.judge(direction, false).is_some()
     }
 
     pub fn slow(&self) -> impl Iterator<Item = Direction> {

@@ -60,9 +60,9 @@ struct Options {
     #[arg(long, value_name = "TIME", default_value = "50ms", value_parser = parse_duration)]
     duration: Duration,
 
-    /// Call a direction slow below this share of the usual bandwidth [default: 50, or 20 if ranks share CPUs]
-    #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
-    slow_below: Option<u8>,
+    /// Call a direction slow below this share of the usual bandwidth
+    #[arg(long, value_name = "PERCENT", default_value = "50", value_parser = parse_percent)]
+    slow_below: u8,
 
     /// Count a pair as failed when connecting, or one burst of messages, takes this long
     #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_timeout)]

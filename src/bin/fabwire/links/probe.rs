@@ -27,6 +27,20 @@ const ENOUGH: u8 = 0;
 /// hosts do can only make a link look slower than it is.
 const BURSTS: u32 = 4;
 
+/// A measurement polls all the time, so with a smaller share of a CPU it has had to wait for one.
+const ENOUGH_CPU: f64 = 0.8;
+
+/// The processor time of this thread.
+fn cpu_time() -> Duration {
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: `time` is a place for the answer.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &raw mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
 pub struct Prober<'a> {
     options: &'a Options,
     memory: Memory,
@@ -71,6 +85,7 @@ impl Probe<'_> {
                 .into_iter()
                 .try_for_each(|it| probe.follow(it))
         };
+        let (start, cpu_before) = (Instant::now(), cpu_time());
         if !is_first {
             follow(self)?;
         }
@@ -79,6 +94,7 @@ impl Probe<'_> {
         if is_first {
             follow(self)?;
         }
+        let cpu_share = (cpu_time() - cpu_before).div_duration_f64(start.elapsed());
         let times = round_trips.iter().filter_map(|(_, outcome)| outcome.times);
         let least = times.map(|times| times.least).min().unwrap_or_default();
         let rate =
@@ -87,6 +103,7 @@ impl Probe<'_> {
         Ok(Figures {
             latency_us: least.as_secs_f32() * 1e6,
             bytes_per_second: (best * large.mean_len()) as f32,
+            lacked_cpu: cpu_share < ENOUGH_CPU,
         })
     }
 

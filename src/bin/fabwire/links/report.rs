@@ -8,9 +8,8 @@ use serde_json::json;
 
 use super::Options;
 use super::diagnosis::{self, Cause, Finding, Way};
-use super::matrix::{Direction, Figures, Matrix, Symptom};
+use super::matrix::{BENEFIT_OF_DOUBT, Direction, Figures, Matrix, Symptom};
 use super::rails::Rails;
-use crate::harness::cores::Allowance;
 use crate::harness::report::table::{Column, table};
 use crate::harness::report::{self, Subject, units};
 use crate::harness::statistics::median;
@@ -54,6 +53,7 @@ fn micros(figures: Figures) -> String {
 
 impl Report {
     pub fn new(team: &Team, rails: &Rails, options: &Options, matrices: Vec<Matrix>) -> Self {
+        let shares_cpu = matrices.iter().any(Matrix::lacked_cpu);
         let findings = diagnosis::diagnose(&matrices);
         let all = rails.list.iter().zip(matrices);
         let all = all.map(|(rail, matrix)| RailReport {
@@ -66,7 +66,7 @@ impl Report {
                 subject: Subject::new(&rails.site),
                 ranks: team.size(),
                 same_host: team.is_local(),
-                shares_cpu: Allowance::are_crowded(&rails.allowances),
+                shares_cpu,
                 size: options.size,
             },
             hosts: team.hosts.clone(),
@@ -107,7 +107,7 @@ impl Report {
             units::size(setup.size)
         );
         if setup.shares_cpu {
-            text += "Ranks take turns on a CPU, so small differences show only the scheduler.\n";
+            text += "Some ranks had to wait for a CPU, so only links that are far slower can be named.\n";
         }
         text += &setup.subject.caveats();
         if ranks <= MOST_RANKS_IN_FULL && self.rails.len() <= MOST_RAILS_IN_FULL {
@@ -116,7 +116,12 @@ impl Report {
             text += &format!("\n{}", self.summary());
         }
 
-        let percent = (100.0 * self.rails[0].matrix.slow_below).round();
+        let leeway = if setup.shares_cpu {
+            BENEFIT_OF_DOUBT
+        } else {
+            1.0
+        };
+        let percent = (100.0 * self.rails[0].matrix.slow_below / leeway).round();
         text += &match self.findings.len() {
             0 => format!(
                 "\nNothing is slow: every direction has at least {percent}% of the usual bandwidth.\n"

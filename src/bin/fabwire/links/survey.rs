@@ -26,10 +26,6 @@ const ENOUGH_SLOW: usize = 8;
 /// further try would hold all ranks up for `--timeout`.
 const ENOUGH_FAILURES: usize = 3;
 
-/// In percent of the usual bandwidth. Ranks that take turns on a CPU vary by more than half.
-const SLOW_BELOW: u8 = 50;
-const SLOW_BELOW_IF_CROWDED: u8 = 20;
-
 /// The start of the error of a pair with such a rank.
 pub const NOT_TRIED: &str = "not tried";
 
@@ -41,12 +37,7 @@ struct Survey<'a> {
 /// The matrix of each rail.
 pub fn run(team: &Team, rails: &Rails, options: &Options) -> Result<Vec<Matrix>> {
     let is_crowded = Allowance::are_crowded(&rails.allowances);
-    let default = if is_crowded {
-        SLOW_BELOW_IF_CROWDED
-    } else {
-        SLOW_BELOW
-    };
-    let slow_below = f32::from(options.slow_below.unwrap_or(default)) / 100.0;
+    let slow_below = f32::from(options.slow_below) / 100.0;
     let survey = Survey {
         team,
         prober: Prober::new(options, is_crowded)?,
@@ -90,12 +81,13 @@ impl Survey<'_> {
         progress: &ProgressBar,
     ) -> Result<()> {
         let is_slow = |matrix: &Matrix, [a, b]: Ends| {
-            matrix.symptom([a, b]).or(matrix.symptom([b, a])).is_some()
+            matrix.is_doubtful([a, b]) || matrix.is_doubtful([b, a])
         };
         for retry in 0..RETRIES {
             // A failure costs a whole timeout, so it gets one more try only.
             let suspects = matrix
-                .slow()
+                .judged()
+                .filter(|&it| matrix.is_doubtful(it))
                 .filter(|&it| retry == 0 || matrix.get(it).is_some());
             let pairs: BTreeSet<Ends> = suspects.map(|[a, b]| [a.min(b), a.max(b)]).collect();
             let mut waiting = Vec::from_iter(pairs);
@@ -167,9 +159,15 @@ impl Survey<'_> {
         });
         // The connection outlives this, so that the partner has finished too.
         let mut results = team.gather(&result)?;
-        for direction @ [from, _] in pairs.iter().flat_map(|&[a, b]| [[a, b], [b, a]]) {
-            let result = results[from].take().context("the ranks are out of step")?;
-            matrix.record(direction, result);
+        for &[a, b] in pairs {
+            let lacked_cpu = [a, b]
+                .map(|it| &results[it])
+                .iter()
+                .any(|it| matches!(it, Some(Ok(it)) if it.lacked_cpu));
+            for direction @ [from, _] in [[a, b], [b, a]] {
+                let result = results[from].take().context("the ranks are out of step")?;
+                matrix.record(direction, result.map(|it| Figures { lacked_cpu, ..it }));
+            }
         }
         Ok(())
     }
