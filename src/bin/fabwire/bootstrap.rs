@@ -28,30 +28,42 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Run the server until it is interrupted (the default)
+    #[command(after_help = "Example:
+  fabwire bootstrap serve node1 node2 --bootstrap 127.0.0.1:29300")]
     Serve {
         /// The job's first members, each HOST or NAME=HOST
         #[arg(value_name = "MEMBER", value_delimiter = ',')]
         members: Vec<Member>,
     },
     /// Replace a job's members. Ranks follow their order
+    #[command(after_help = "Example:
+  fabwire bootstrap set node1 second=node2")]
     Set {
         /// Each HOST or NAME=HOST
         #[arg(value_name = "MEMBER", value_delimiter = ',', required = true)]
         members: Vec<Member>,
     },
     /// Add a member, with the last rank
+    #[command(after_help = "Example:
+  fabwire bootstrap add node3")]
     Add {
         /// HOST or NAME=HOST
         member: Member,
     },
     /// Remove a member. Those after it move up
+    #[command(after_help = "Example:
+  fabwire bootstrap remove node1")]
     Remove {
         /// Its name, or its host
         name: String,
     },
     /// Remove all members of a job that has ended
+    #[command(after_help = "Example:
+  fabwire bootstrap clear --job training")]
     Clear,
     /// Show a job's members and rendezvous id
+    #[command(after_help = "Example:
+  fabwire bootstrap members")]
     Members,
 }
 

@@ -20,38 +20,69 @@ use clap::{CommandFactory, Parser};
 /// RDMA transport on libfabric: inspect it, measure it and check it.
 #[derive(Parser)]
 #[command(name = "fabwire", version)]
+#[command(after_help = "Examples:
+  fabwire info
+  fabwire run -- torchrun --nproc-per-node 8 train.py")]
 enum Command {
     /// Run a command with the variables that make NCCL use fabwire
+    #[command(after_help = "Examples:
+  fabwire run -- torchrun --nproc-per-node 8 train.py
+  FABWIRE_EAGER_MAX_SIZE=0 fabwire run -- python train.py")]
     Run(run::Arguments),
 
     /// Print the variables that `run` sets, as `export` lines
+    #[command(after_help = "Example:
+  eval \"$(fabwire env)\"")]
     Env,
 
     /// Show the libfabric, the usable devices, the limits and the settings in force
+    #[command(after_help = "Examples:
+  fabwire info
+  srun fabwire info --json")]
     Info(info::Arguments),
 
     /// Measure eager on against off, beside bare libfabric and other NCCL plugins
+    #[command(after_help = "Examples:
+  fabwire bench --pattern pingpong --sizes 8,8k,1M
+  fabwire bench --plugin /opt/lib/libnccl-net-ofi.so --plot speed.svg")]
     Bench(Box<bench::BenchArgs>),
 
     #[command(name = harness::worker::COMMAND, hide = true)]
     BenchWorker,
 
     /// Recommend an eager limit for this fabric, or for a job's profile
+    #[command(after_help = "Examples:
+  fabwire tune
+  fabwire tune --profile stats/")]
     Tune(Box<tune::TuneArgs>),
 
     /// Measure latency and bandwidth between all ranks, and name the slow host, rail or direction
+    #[command(after_help = "Examples:
+  fabwire links
+  srun -N 16 --ntasks-per-node 1 fabwire links --plot links.svg")]
     Links(Box<links::LinksArgs>),
 
     /// Show a running job from its stats files: rates, stale ranks, and who waits for whom
+    #[command(after_help = "Examples:
+  fabwire status stats/ --watch
+  fabwire status stats/ --prometheus > fabwire.prom")]
     Status(status::Arguments),
 
     /// Run a meeting point for the ranks of jobs, or change a job's members
+    #[command(after_help = "Examples:
+  fabwire bootstrap serve node1 node2
+  fabwire bootstrap add node3")]
     Bootstrap(bootstrap::Args),
 
     /// Drive an NCCL net plugin as NCCL does, with no GPU, and report what it gets wrong
+    #[command(after_help = "Examples:
+  fabwire check
+  fabwire check --plugin /opt/lib/libnccl-net.so --case sizes,empty")]
     Check(check::Arguments),
 
     /// Print a shell's completion script
+    #[command(after_help = "Example:
+  fabwire completions bash > ~/.local/share/bash-completion/completions/fabwire")]
     Completions {
         /// The shell
         shell: clap_complete::Shell,
@@ -142,4 +173,28 @@ fn main() -> ExitCode {
         complain("error", format_args!("{error:#}"));
         ExitCode::FAILURE
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check_examples(command: &clap::Command) {
+        let name = command.get_name();
+        let help = command.get_after_help().map(ToString::to_string);
+        let help = help.unwrap_or_else(|| panic!("{name} has no example"));
+        for example in help.lines().skip(1) {
+            let ours = &example[example.find("fabwire").unwrap()..];
+            let ours = ours.split(['>', ')']).next().unwrap();
+            Command::command()
+                .try_get_matches_from(ours.split_whitespace())
+                .unwrap();
+        }
+        (command.get_subcommands().filter(|it| !it.is_hide_set())).for_each(check_examples);
+    }
+
+    #[test]
+    fn every_help_has_examples_that_parse() {
+        check_examples(&Command::command());
+    }
 }

@@ -110,6 +110,12 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         } += 1;
         let (name, result, seconds) = (case.name, verdict.name(), time.as_secs_f64());
         if !arguments.json {
+            // A pass has the error that its case provoked, which would read as a fault.
+            let detail = if verdict == Verdict::Pass {
+                ""
+            } else {
+                &detail
+            };
             let row = format!("{name:width$}  {result:6} {seconds:6.1} s  {detail}");
             writeln!(out, "{}", row.trim_end())?;
         }
