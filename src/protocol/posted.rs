@@ -4,7 +4,7 @@ use super::frame::Claim;
 use super::queue::Queue;
 use super::regions::Span;
 use super::requests::RequestIndex;
-use super::wire::Token;
+use super::wire::{Contents, Token};
 
 #[derive(Clone, Copy)]
 pub(super) struct Buffer {
@@ -122,10 +122,12 @@ impl Posted {
     }
 
     /// Whether the sender's next messages are sure to find advertised buffers, at least as many
-    /// as are not advertised.
+    /// as are not advertised. Enough buffers to fill one write are never kept from it, or a stream
+    /// would have only one write under way.
     #[inline(always)]
     pub fn sender_has_enough(&self) -> bool {
         2 * self.unadvertised <= self.buffers.len()
+            && self.unadvertised < Contents::MAX_COUNT
             && (self.buffers.first()).is_some_and(|oldest| oldest.number >= self.run.1)
     }
 
