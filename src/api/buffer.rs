@@ -24,8 +24,8 @@ pub(super) mod sealed {
     pub trait Viewable {
         fn view(&self) -> View;
 
-        /// Makes the buffer safe to use while the network may still use its present bytes, and
-        /// tells whether that could be done.
+        /// Makes the buffer safe to use while the network may still use its present bytes, by
+        /// giving it fresh storage if need be. Returns false if that cannot be done.
         fn renew(&mut self) -> bool;
 
         /// Whether the engine owns the memory, and this is the only buffer that has these bytes.
@@ -44,7 +44,8 @@ pub trait SendBuffer: Viewable {}
 /// [`RegionSlice`](crate::RegionSlice).
 pub trait RecvBuffer: Viewable {}
 
-/// A receive buffer with its tag, if a message can be taken out of it after it has been dropped.
+/// The range and the tag of a receive buffer, if the engine owns its memory. Only then can a
+/// message be copied out after the buffer has been dropped.
 pub(super) fn owned(buffer: &impl RecvBuffer, tag: u32) -> Option<(Range, u32)> {
     buffer.is_exclusive().then(|| (buffer.view().range, tag))
 }
@@ -94,8 +95,8 @@ impl Drop for Allocation {
 
 /// Registered host memory with one owner. It derefs to `[u8]`.
 ///
-/// A send or a receive takes it by value and gives it back at the end, so the program cannot
-/// touch it while the network does:
+/// A send or a receive takes the buffer by value and gives it back at the end, so the program
+/// cannot touch it while the network does:
 ///
 /// ```compile_fail,E0382
 /// # fn f(receiver: fabwire::Receiver, mut buffer: fabwire::Buffer) {
@@ -282,7 +283,7 @@ impl Viewable for Frozen {
         self.0.view
     }
 
-    /// Nobody writes to it.
+    /// Nobody writes to frozen bytes, so they need no fresh storage.
     fn renew(&mut self) -> bool {
         true
     }

@@ -30,7 +30,8 @@ fn fill<B>(group: &mut [Cancelled<B>], record: &protocol::Request) {
         .for_each(|(part, it)| it.len = record.message_len(part));
 }
 
-/// A buffer that has its message is out of the peer's reach, and keeps its bytes.
+/// Gives fresh storage to the buffers that have no message. A buffer that has its message is out of
+/// the peer's reach, and keeps its bytes.
 fn renew<B: RecvBuffer>(group: &mut [Cancelled<B>]) -> bool {
     (group.iter_mut()).all(|it| it.len.is_some() || it.buffer.renew())
 }

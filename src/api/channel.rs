@@ -55,12 +55,13 @@ impl<B> Message<B> {
 impl Sender {
     /// Sends the first `len` bytes of `buffer`.
     ///
-    /// With a limit above 0, a send of at most the limit goes eagerly while credits last, and
-    /// completes with no receive posted. Any other waits for its receive and is not copied.
-    /// A completed send is delivered, even if this side closes and exits at once.
+    /// With an eager limit above 0, a send of at most the limit goes eagerly while credits last,
+    /// and completes with no receive posted. Any other send waits for its receive and is not
+    /// copied. A completed send is delivered, even if this side closes and exits at once.
     ///
     /// On tcp and shm, a small send made while others of the channel are open leaves with the next
-    /// `test` or `wait` of any request, so that they share a packet, or else within about 16 ms.
+    /// `test` or `wait` of any request, so that such sends share a packet. Without such a call it
+    /// leaves within about 16 ms.
     ///
     /// # Errors
     /// The channel's failure, a `len` past the buffer's end, or
@@ -111,12 +112,14 @@ impl Sender {
         self.0.with_channel(|channel| channel.limit())
     }
 
-    /// The smaller of the two engines' limits: the most that can be set.
+    /// The smaller of the two engines' eager limits, which is the most that
+    /// [`Sender::set_eager_max_size`] takes.
     pub fn negotiated_eager_max_size(&self) -> usize {
         self.0.with_channel(|channel| channel.negotiated_limit())
     }
 
-    /// Changes the limit for later sends, from 0 up to the negotiated one. Order is kept.
+    /// Changes the eager limit for later sends, to anything from 0 up to the negotiated limit.
+    /// Messages keep their order across the change.
     pub fn set_eager_max_size(&self, bytes: usize) -> Result<()> {
         self.0.with_channel(|channel| channel.set_limit(bytes))
     }
@@ -128,9 +131,9 @@ impl Sender {
 
     /// Closes the channel, as dropping does. Sends that have not completed may fail.
     ///
-    /// It waits for the peer's engine to confirm that the completed ones have arrived, up to the
-    /// peer timeout, and warns if it gives up. With sends open, or after an error, it is an abort:
-    /// that waits 5 s at most, and not for a peer that has missed its heartbeats.
+    /// The call waits for the peer's engine to confirm that the completed sends have arrived, up to
+    /// the peer timeout, and warns if it gives up. With sends open, or after an error, the close is
+    /// an abort, which waits 5 s at most, and not for a peer that has missed its heartbeats.
     ///
     /// Once a future or a [`WaitSet`](crate::WaitSet) has been made on the engine, dropping a sender
     /// no longer waits: the close goes on in the background, and the engine's own close waits for
@@ -226,7 +229,7 @@ impl Receiver {
 
     /// Tells of the oldest message that waits for a buffer, whatever its tag and its path. The
     /// message stays where it is, and the next receive with its tag gets it. If none waits, this
-    /// drives the engine. It never blocks.
+    /// drives the engine. The call never blocks.
     ///
     /// A rendezvous message waits at its sender. So the first probe of a channel asks the sender to
     /// announce such messages from then on, which costs each of them one small packet.

@@ -13,13 +13,14 @@ use crate::protocol::Handle;
 
 /// Accepts channels from those who hold its [`Handle`]. Up to 1,024 may wait to be accepted.
 ///
-/// Dropping it closes the channels that wait. Those accepted go on.
+/// Dropping the listener closes the channels that wait. The channels that were accepted go on.
 pub struct Listener {
     raw: raw::Listener,
     handle: Handle,
 }
 
-/// A connection under way, to test, to wait for or to `.await`. Dropping it gives up.
+/// A connection under way, to test, to wait for or to `.await`. Dropping it gives the connection
+/// up.
 #[derive(Debug)]
 #[must_use = "a connection gives a sender, or tells of its failure"]
 pub struct Connecting(Option<Sender>);
@@ -38,7 +39,7 @@ impl Engine {
 }
 
 impl Listener {
-    /// What a peer needs to connect. Any number may use it.
+    /// What a peer needs to connect. Any number of peers may use the same handle.
     pub fn handle(&self) -> Handle {
         self.handle
     }

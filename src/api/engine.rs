@@ -12,9 +12,9 @@ use crate::stats::EngineStats;
 
 /// One libfabric endpoint for each rail, shared by any number of channels and peers.
 ///
-/// Calls drive the traffic, and a background thread steps in while there are none. Any thread
-/// may call; calls on one engine take turns. Clones are the same engine. It closes when the
-/// last of them, and of its channels, buffers and requests, is dropped.
+/// Calls drive the traffic, and a background thread steps in while no calls come. Any thread may
+/// call; calls on one engine take turns. Clones are the same engine. The engine closes once its
+/// last clone, and all its channels, buffers and requests, are dropped.
 ///
 /// Once a future or a [`WaitSet`](crate::WaitSet) has been made on an engine, no drop of a sender
 /// or of the engine waits for a peer. Those closes go on in the background, and `exit` waits for them.
@@ -27,8 +27,9 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Opens an engine on the best device that `config` allows. With several rails it takes
-    /// its nearest neighbours in the PCI tree too, and repeats them if there are too few.
+    /// Opens an engine on the best device that `config` allows. With several rails, the engine also
+    /// takes that device's nearest neighbours in the PCI tree, and repeats devices if there are too
+    /// few.
     ///
     /// # Errors
     /// A bad setting, no usable device, or a limit of the system. The message says which.
@@ -78,7 +79,8 @@ impl Engine {
         &self.devices
     }
 
-    /// The eager limit that this engine offers. A channel uses the smaller of its two sides'.
+    /// The eager limit that this engine offers. A channel uses the smaller of its two engines'
+    /// limits.
     pub fn eager_max_size(&self) -> usize {
         self.raw.eager_max_size()
     }
@@ -99,15 +101,15 @@ impl Engine {
     /// Closes every channel and then the endpoints. Open requests and later calls fail with
     /// [`ErrorKind::Closed`], and the network touches no memory afterwards.
     ///
-    /// It waits for peers to confirm that completed sends have arrived, up to the peer timeout in
-    /// all, and warns if it gives up. With requests open, or after an error on any channel, it is
-    /// an abort: that waits 5 s at most, and not for a peer that has missed its heartbeats.
-    /// Engines still open at `exit` close then.
+    /// The call waits for peers to confirm that completed sends have arrived, up to the peer
+    /// timeout in all, and warns if it gives up. With requests open, or after an error on any
+    /// channel, the close is an abort, which waits 5 s at most, and not for a peer that has missed
+    /// its heartbeats. Engines still open at `exit` close then.
     pub fn close(&self) {
         self.raw.close();
     }
 
-    /// Whether its endpoints have closed, by [`Engine::close`] or as the last resort of a
+    /// Whether the engine's endpoints have closed, by [`Engine::close`] or as the last resort of a
     /// [`Region`](crate::Region). From then on the network touches no memory.
     pub fn is_closed(&self) -> bool {
         self.raw.is_closed()

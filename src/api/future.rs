@@ -20,7 +20,7 @@ use crate::engine::waiting::Waiter;
 use crate::error::Result;
 
 mod sealed {
-    /// What a request gives back, if the request can be dropped at any moment with no loss.
+    /// The results of those requests that can be dropped at any moment without losing a message.
     pub trait Awaitable {}
 }
 use sealed::Awaitable;
@@ -53,8 +53,8 @@ fn poll<T>(
 
 /// The future of a [`Request`], which `.await` makes.
 ///
-/// Dropping it, as `select!` and timeouts do, loses no message. A send goes on. A receive is
-/// cancelled, and a message that has met its buffer goes to the next receive that is posted with
+/// Dropping the future, as `select!` and timeouts do, loses no message. A send goes on. A receive
+/// is cancelled, and a message that has met its buffer goes to the next receive that is posted with
 /// its tag, before any later message.
 ///
 /// A receive into a [`RegionSlice`] has no such future, because fabwire cannot take a message out

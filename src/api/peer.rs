@@ -30,7 +30,7 @@ impl Peer {
     }
 }
 
-/// As error messages name a peer.
+/// Writes the peer as error messages name it.
 impl fmt::Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} (pid {}, {})", self.host, self.pid, self.address)
@@ -38,14 +38,14 @@ impl fmt::Display for Peer {
 }
 
 impl Sender {
-    /// Who receives. It stays known after the peer is lost.
+    /// The process that receives. This stays known after the peer is lost.
     pub fn peer(&self) -> Peer {
         Peer::of(&self.0.lease.engine, self.0.id.peer)
     }
 }
 
 impl Receiver {
-    /// Who sends. It stays known after the peer is lost.
+    /// The process that sends. This stays known after the peer is lost.
     pub fn peer(&self) -> Peer {
         Peer::of(&self.0.lease.engine, self.0.id.peer)
     }

@@ -11,11 +11,10 @@ use crate::protocol::Range;
 
 /// A registration of memory that the engine does not own.
 ///
-/// Dropping it fails the channels that still have a request on it, and returns when the network
-/// cannot touch the memory any more. That needs each such peer's confirmation, proof of its death,
-/// or a provider that can shut the peer out. If a peer has missed its heartbeats, or has not
-/// confirmed after 5 s, the only way left may be taken: the whole engine is
-/// [closed](Engine::is_closed).
+/// Dropping the region fails the channels that still have a request on it, and returns when the
+/// network cannot touch the memory any more. That needs each such peer's confirmation, proof of its
+/// death, or a provider that can shut the peer out. If a peer has missed its heartbeats, or has not
+/// confirmed after 5 s, and there is no other way, the whole engine is [closed](Engine::is_closed).
 #[derive(Debug)]
 pub struct Region {
     engine: Engine,
@@ -28,8 +27,8 @@ pub struct Region {
 pub struct RegionSlice(View);
 
 impl Engine {
-    /// Registers memory that the caller owns. Equal registrations share one with the provider.
-    /// With a `len` of 0, `start` is ignored.
+    /// Registers memory that the caller owns. Regions of equal range, kind and access share one
+    /// registration at the provider, except on tcp. With a `len` of 0, `start` is ignored.
     ///
     /// # Safety
     /// - The `len` bytes at `start` must be memory of this `kind`, writable unless `access` is
@@ -52,7 +51,8 @@ impl Engine {
             kind,
             access,
         };
-        // SAFETY: the caller keeps the memory until `Region::drop`, which waits for its end.
+        // SAFETY: the caller keeps the memory until `Region::drop`, which waits until the network
+        // cannot touch it.
         let region = unsafe { self.raw.register(extent) }?;
         Ok(Region {
             engine: self.clone(),

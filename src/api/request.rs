@@ -1,4 +1,4 @@
-//! Operations under way, and operations that were refused.
+//! Requests that are under way, and calls that were refused.
 
 use std::fmt;
 use std::ptr::NonNull;
@@ -16,9 +16,9 @@ use crate::protocol::{self, Range};
 
 /// How a request gives back its `T`.
 pub(super) struct Returns<T> {
-    /// Writes the sizes of received messages into it.
+    /// Writes the sizes of the received messages into the `T`.
     pub fill: fn(&mut T, &protocol::Request),
-    /// Gives its buffers fresh storage, and tells whether that could be done.
+    /// Gives the buffers in the `T` fresh storage, and tells whether that could be done.
     pub renew: fn(&mut T) -> bool,
     /// The buffers of a receive with their tags, if the engine owns their memory. Otherwise none.
     pub owned_buffers: fn(&T) -> ArrayVec<(Range, u32), MAX_GROUP>,
@@ -39,7 +39,7 @@ impl<T> Returns<T> {
 struct Record {
     request: NonNull<protocol::Request>,
     lease: Arc<Lease>,
-    /// Its place among the channel's receives.
+    /// For a receive, its number among the channel's receives.
     number: u64,
 }
 
@@ -67,9 +67,9 @@ impl Record {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Manner {
     Plain,
-    /// Its drop passes its messages on to later receives.
+    /// Dropping the request abandons it, which passes its messages on to later receives.
     PassesOn,
-    /// It passes them on too, and gives its buffers back after a failure as after a success.
+    /// Like `PassesOn`, and the request gives its buffers back after a failure as after a success.
     Cancelled,
 }
 
@@ -198,8 +198,8 @@ impl<T> Request<T> {
     /// Blocks until the request completes. It polls for a millisecond at most, and then sleeps.
     ///
     /// # Errors
-    /// As for [`Request::test`], or [`ErrorKind::TimedOut`], after which it is still pending.
-    /// The message then names the peer, and says what that has yet to do.
+    /// As for [`Request::test`], or [`ErrorKind::TimedOut`], after which the request is still
+    /// pending. The error then names the peer, and says what the request waits for.
     #[inline]
     pub fn wait(&mut self, timeout: Duration) -> Result<T> {
         if let Some(result) = self.test()? {
@@ -216,10 +216,11 @@ impl<T> Request<T> {
 
     /// Gives back the buffers of a failed request, with unspecified contents.
     ///
-    /// None if it has not failed, or while the peer has yet to confirm that it has stopped; call
-    /// again then. Once the peer is lost, a [`Buffer`](crate::Buffer) that it might still reach
-    /// comes back with fresh storage. A [`RegionSlice`](crate::RegionSlice) comes back only when
-    /// the peer is proven dead, its region is dropped, or the engine is closed.
+    /// `None` if the request has not failed, or while the peer has yet to confirm that it has
+    /// stopped writing; call again later. Once the peer is lost, a [`Buffer`](crate::Buffer) that
+    /// the peer might still reach comes back with fresh storage. A
+    /// [`RegionSlice`](crate::RegionSlice) comes back only when the peer is proven dead, its region
+    /// is dropped, or the engine is closed.
     pub fn recover(&mut self) -> Option<T> {
         let (record, payload) = self.open.as_mut()?;
         let is_peer_lost = record.lease.poll_peer_lost();
@@ -276,7 +277,7 @@ impl<T> fmt::Debug for Request<T> {
 /// A call that did nothing, with what it was given. `?` turns it into its [`Error`].
 #[non_exhaustive]
 pub struct Refused<T> {
-    /// Why.
+    /// Why the call was refused.
     pub error: Error,
     /// The buffer or buffers, untouched.
     pub buffer: T,

@@ -48,7 +48,8 @@ struct Inbox {
     sleeper: Option<Thread>,
 }
 
-/// The waker of one ticket. It has no key, because the progress thread may be the one to drop it.
+/// The waker of one ticket. It does not hold the caller's key, because the progress thread may be
+/// the one to drop a waker.
 struct Entry {
     ticket: u64,
     inbox: Arc<Mutex<Inbox>>,
@@ -89,7 +90,7 @@ pub struct WaitSet<K> {
     /// What has not been reported yet, by ticket.
     watched: HashMap<u64, (raw::Subject, K)>,
     inbox: Arc<Mutex<Inbox>>,
-    /// The tickets of the last poll, whose keys are given out before the next.
+    /// The tickets that the last poll found ready. Their keys are given out before the next poll.
     ready: VecDeque<u64>,
 }
 
@@ -131,8 +132,9 @@ impl<K> WaitSet<K> {
         Ok(())
     }
 
-    /// Returns a key that is ready, if any, in the order in which they became so. It drives the
-    /// engine only if no key is left from the last time, and never blocks.
+    /// Returns a key whose item is ready, if any, in the order in which the items became ready. The
+    /// call drives the engine only if no key is left from the last time that it did, and never
+    /// blocks.
     pub fn test(&mut self) -> Option<K> {
         if self.ready.is_empty() {
             self.engine.poll();

@@ -19,13 +19,14 @@ use crate::protocol::{
 
 /// A request that a call has opened.
 pub(super) enum Opened {
-    /// Nothing was queued or noted for the log.
+    /// The call has queued nothing and left no notice, so the lock can simply be dropped.
     Quietly(NonNull<Request>),
     Otherwise(NonNull<Request>),
 }
 
 impl<F: Fabric> Core<F> {
-    /// Copies a short message from host memory into a packet and posts that, or writes a message.
+    /// Copies a short message from host memory into a packet and posts that packet, or posts one
+    /// write for a message whose buffer is on offer.
     #[inline(always)]
     pub(super) fn send_at_once(&mut self, id: &SenderId, range: Range, tag: u32) -> Option<Opened> {
         let (network, common) = (&mut self.network, &mut self.common);
@@ -75,7 +76,8 @@ impl<F: Fabric> Core<F> {
         let (network, common) = (&mut self.network, &mut self.common);
         let peer = &mut self.peers.table[id];
         let rail = peer.route.packet_rail;
-        // A profile alone sends the usual packet here, so that only then is anything counted.
+        // The usual packet comes here only if there is a profile, which keeps the counting out of
+        // `send_at_once`.
         if common.profile.is_some()
             && !peer.outbox.has_control()
             && let Some(packet) = network.pool.lend()
@@ -187,7 +189,8 @@ impl<F: Fabric> Core<F> {
     }
 }
 
-/// The general path meets a refusal again, and deals with it.
+/// Whether the provider took a post. A refusal or an error is ignored here, because the general
+/// path meets it again and deals with it.
 #[inline(always)]
 fn was_taken(outcome: Result<Posted>) -> Option<()> {
     #[cold]
@@ -215,7 +218,7 @@ fn send_control<F: Fabric>(
 }
 
 /// Posts the packet that the pool lends, after filling it from `len` on with the peer's control
-/// frames. If the provider does not take the packet, the peer holds it.
+/// frames. If the provider refuses the packet, it becomes the peer's stalled packet.
 #[inline(always)]
 fn post_lent<F: Fabric>(
     (transmitter, network): (&mut Transmitter, &mut Network<F>),

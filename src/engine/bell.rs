@@ -20,7 +20,7 @@ impl Bell {
 
     /// Ends the present sleep, or else the next.
     pub fn ring(&self) {
-        // Only a counter that is full refuses, and that rings already.
+        // The write fails only if the counter is full, and then the bell is ringing already.
         let _ = (&self.0).write(&1_u64.to_ne_bytes());
     }
 

@@ -41,7 +41,8 @@ impl Blocks {
         })
     }
 
-    /// Gives up a block that is free, unless it is the last or one of those to keep.
+    /// Removes a free block that is not needed. The last block stays, and so do `KEPT - 1` other
+    /// free ones.
     pub fn pop_surplus(&mut self, is_free: impl Fn(RegionId) -> bool) -> Option<Range> {
         let (_, others) = self.all.split_last()?;
         let position = (0..others.len())

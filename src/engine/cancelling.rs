@@ -30,8 +30,8 @@ impl<F: Fabric> Core<F> {
         })
     }
 
-    /// Asks for back the buffers of the receive at the address `request`. The receive then ends as
-    /// soon as each buffer is back or has its message.
+    /// Cancels the receive at the address `request`. The receive then ends as soon as each of its
+    /// buffers has been taken back or has its message.
     pub(super) fn cancel(&mut self, id: ReceiverId, request: usize) {
         self.with_receiver(id, |receiver, outbox, common| {
             receiver.cancel(index_of(receiver, request), outbox, common);
@@ -88,7 +88,8 @@ impl<F: Fabric> Core<F> {
             }
         }
         if has_posted {
-            // Another abandoned receive may have been waiting for one of those.
+            // This notes another change, because a receive that has just got its message may have
+            // been abandoned too.
             self.with_receiver(id, |_, _, _| ());
             self.post_copies();
         } else if !network.rails.are_closed() {

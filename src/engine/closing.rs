@@ -47,7 +47,7 @@ impl<F: Fabric> Core<F> {
     }
 
     pub(super) fn close_sender(&mut self, id: SenderId) -> ClosedSender {
-        // What was held back for gathering gets its chance first.
+        // Posts the sends that wait to be gathered, which the close would otherwise fail.
         self.with_peer(id.peer, |_, _| ());
         let is_abort = self.with_peer(id.peer, |peer, common| {
             close::close_sender(peer, id, common)
@@ -55,7 +55,7 @@ impl<F: Fabric> Core<F> {
         ClosedSender { id, is_abort }
     }
 
-    /// Like [`Core::forget_receiver`].
+    /// Like [`Core::forget_receiver`], for a sender.
     pub(super) fn forget_sender(&mut self, id: SenderId) {
         close::forget_sender(&mut self.peers.table[id.peer], id, &mut self.common);
     }
@@ -128,7 +128,8 @@ impl<F: Fabric> Core<F> {
             // A panic may have left a receive whose buffer is neither posted nor filled.
             (peer.channels.receivers.values()).for_each(|it| it.requests.fail_all(&error));
         }
-        // After a failure there is no operation left to find, so their requests never go quiet.
+        // If an endpoint failed to close, the operations were leaked and none is found here. Their
+        // requests then keep their parts, and so their buffers.
         for started in self.network.operations.select(|_| true) {
             match *self.network.operations.purpose(started) {
                 Purpose::Send(id, ..) | Purpose::Write(id, ..) => {

@@ -1,4 +1,5 @@
-//! Polling: reads the completion queues, and takes each entry to what it ends.
+//! Polling: reads the completion queues, and hands each entry to the operation or buffer that it
+//! belongs to.
 
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -25,10 +26,11 @@ impl<F: Fabric> Core<F> {
         self.transmitter.backlog() | self.receives.unposted()
     }
 
-    /// Gives the provider the receives that it did not take at once.
+    /// Posts the receives that the provider has refused before.
     fn post_receives(&mut self) {
         if let Err(error) = self.receives.post(&mut self.network) {
-            // The buffers stay in line. Should it never work, the peers' timeouts report it.
+            // The buffers stay queued for the next poll. If posting never works, the peers'
+            // timeouts report this error.
             self.common.local_fault = Some(error);
         }
     }
@@ -59,7 +61,8 @@ impl<F: Fabric> Core<F> {
         }
     }
 
-    /// The second half, unless the first has found nothing.
+    /// The second half, which handles what [`Core::read_only_queue`] has found. Skip it if that
+    /// found nothing.
     #[inline(always)]
     pub fn handle_only_queue(&mut self, found: Found) {
         let count = self.network.rails.endpoints[0].count_entries(found);
@@ -156,7 +159,8 @@ impl<F: Fabric> Core<F> {
         }
     }
 
-    /// Ends anything but a receive. If it failed, its peer has been failed first.
+    /// Ends any operation but a receive. If the operation failed, its peer must have been lost
+    /// first.
     #[inline(never)]
     fn end_operation(&mut self, started: Started) {
         let (network, common) = (&mut self.network, &mut self.common);
@@ -191,7 +195,8 @@ impl<F: Fabric> Core<F> {
     ) {
         let Some(started) = context.and_then(|context| self.network.operations.find(context))
         else {
-            // If a peer lost something by it, that peer's timeouts will tell.
+            // The failure names no operation of ours. If it cost a peer a packet or a write, that
+            // peer's timeouts will tell.
             return self.common.notices.push(Notice::Detail(error));
         };
         match *self.network.operations.purpose(started) {

@@ -26,7 +26,7 @@ impl<F: Fabric> Core<F> {
         Some(self.send(id, source, tag))
     }
 
-    /// Gives back the blocks of a burst, a few at a time.
+    /// Frees the blocks that a burst has left, a few at a time.
     pub(super) fn shrink_blocks(&mut self) {
         for _ in 0..RETIRED_PER_TICK {
             let regions = &self.common.regions;

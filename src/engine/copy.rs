@@ -46,7 +46,7 @@ fn in_order<Unit>(
 #[inline(always)]
 pub(super) unsafe fn copy_in_order(source: &[u8], target: *mut u8) {
     match source.try_into() {
-        // A scalar is one store, which no other needs to come before.
+        // A single aligned word is one store, so there is no order to keep.
         Ok(word) if target.cast::<u64>().is_aligned() => {
             // SAFETY: the caller's promise.
             unsafe {
@@ -86,8 +86,8 @@ unsafe fn copy_with_avx(source: &[u8], target: *mut u8) {
 }
 
 /// # Safety
-/// As for [`copy_in_order`]. Any bytes are a `Unit`, whose size is a multiple of 8 and divides
-/// a line.
+/// As for [`copy_in_order`]. Any bytes must be a valid `Unit`, whose size must be a multiple of 8
+/// and divide a line.
 #[inline(always)]
 unsafe fn copy_in_units<Unit>(source: &[u8], target: *mut u8) {
     let store = |at: usize, len: usize| {

@@ -132,7 +132,7 @@ impl<F: Fabric> Core<F> {
         stats
     }
 
-    /// Leaves out what the channels that are still there have counted.
+    /// The engine's counters, without the counts of the channels that still exist.
     pub(super) fn stats_without_channels(&self) -> EngineStats {
         let mut stats = self.common.stats;
         let pools = self.common.spare_payloads.bytes() + self.network.pool.eager_bytes();
@@ -178,12 +178,13 @@ impl<F: Fabric> Core<F> {
         Ok(id)
     }
 
-    /// The request lives until it is released, or its channel forgotten.
+    /// Starts a send on the general path. The request lives until it is released, or its channel is
+    /// forgotten.
     pub fn send(&mut self, id: SenderId, source: Range, tag: u32) -> Result<NonNull<Request>> {
         let source = self.common.regions.check(source, false)?;
         let sender = &mut self.peers.table[id.peer].channels.senders[id.entry];
         let waits = sender.should_gather(&self.common) && source.len <= LONGEST_GATHERED;
-        // Completions that nobody has read may be all that keeps the pool's buffers.
+        // An empty pool may only mean that completions lie unread, so poll before the pool grows.
         if sender.could_use_news((source, tag), &self.common) || self.network.pool.is_empty() {
             self.poll();
         }
@@ -201,7 +202,8 @@ impl<F: Fabric> Core<F> {
         Ok(request)
     }
 
-    /// A caller that is told to retry may have nothing else to poll.
+    /// Polls before it returns `error`: a caller that is told to retry may have no request to test,
+    /// and nothing else would drive the engine.
     #[cold]
     fn refuse(&mut self, error: Error) -> Error {
         self.poll();
@@ -259,7 +261,8 @@ impl<F: Fabric> Core<F> {
         Ok(request)
     }
 
-    /// Reads a byte of each range of device memory through every rail. `None` if there is none.
+    /// Reads a byte of each range of device memory through every rail. `None` if no range is device
+    /// memory.
     pub fn flush(
         &mut self,
         ranges: impl Iterator<Item = Result<Range>> + Clone,

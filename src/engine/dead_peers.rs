@@ -1,8 +1,8 @@
 //! Finds a dead peer sooner than the timeout would, and decides what that proves.
 //!
-//! shm can see that a process has ended, and EFA's NIC says that a queue pair does not exist.
-//! Those are proof, which frees every buffer. On tcp a refused connection may be a firewall's
-//! work: it fails the peer, and frees nothing whose key is live.
+//! shm can see that a process has ended, and EFA's NIC says that a queue pair does not exist. Those
+//! are proof, which frees every buffer. On tcp a refused connection may be a firewall's work: the
+//! peer is lost, but no buffer is freed while its region's key is open.
 
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ use crate::protocol::{Common, Loss};
 /// dead process all fall silent sooner.
 const ONE_RAIL_GRACE: Duration = Duration::from_secs(1);
 
-/// Whether something would be gained by learning that a failed peer is gone.
+/// Whether learning that a lost peer is gone would free a buffer or an operation.
 pub(super) fn seeks_proof(peer: &Peer) -> bool {
     peer.route.verdict == Verdict::None
         && (!peer.channels.are_settled() || peer.route.in_flight > 0)
@@ -34,7 +34,8 @@ pub(super) fn note_gone(peer: &mut Peer, rail: usize, common: &mut Common) {
     }
 }
 
-/// Probes the rails on which the peer is suspect. Returns whether it is now known to be gone.
+/// Probes the rails on which the peer is suspect. Returns whether the peer is now proved to be
+/// gone.
 pub(super) fn probe<F: Fabric>(
     network: &mut Network<F>,
     peer: &mut Peer,
@@ -79,8 +80,8 @@ pub(super) fn probe<F: Fabric>(
     peer.route.verdict == Verdict::Gone
 }
 
-/// Whether the provider has no connection to a peer that is cut off. No write of that peer is
-/// under way then, and a later one must find a live key.
+/// Whether the provider has no connection to a peer that is cut off. No write of that peer is under
+/// way then, and a later write cannot land once the region's key is closed.
 pub(super) fn is_disconnected<F: Fabric>(
     network: &mut Network<F>,
     peer: &mut Peer,
@@ -96,7 +97,8 @@ pub(super) fn is_disconnected<F: Fabric>(
 }
 
 /// Lets go of all that a peer holds, once its endpoints or ours are closed for certain. Some
-/// providers never complete what was posted to a dead peer, so those operations are abandoned.
+/// providers never complete what was posted to a dead peer, so the engine stops waiting for those
+/// operations.
 pub(super) fn fence<F: Fabric>(network: &mut Network<F>, peer: &mut Peer, common: &mut Common) {
     let id = peer.id();
     let is_its =
@@ -111,7 +113,8 @@ pub(super) fn fence<F: Fabric>(network: &mut Network<F>, peer: &mut Peer, common
     peer.fence(common);
 }
 
-/// Ends a send or a write to `peer` for its request, but not for its context and its packet.
+/// Stops waiting for a send or a write to `peer`: the operation's part of its request ends. Its
+/// context and its packet stay taken, because the provider may still have them.
 pub(super) fn abandon<F: Fabric>(
     network: &mut Network<F>,
     started: Started,

@@ -13,14 +13,15 @@ use crate::fabric::{Fabric, Operation, PeerAddress, Posted, Signal};
 use crate::protocol::limits::{LINE, MAX_RAILS};
 use crate::protocol::{Common, Delivery, PeerId, RecvChannel, RequestIndex, Span};
 
-/// A copy that has ended without the provider, with its packet if it has one.
+/// A copy that has failed before the provider took it, with its packet if it has one.
 pub(super) type Failed = (Goal, Option<Packet>, Error);
 
 #[derive(Default)]
 pub(super) struct DeviceCopies {
     /// Our own address on each rail, once needed.
     addresses: ArrayVec<PeerAddress, MAX_RAILS>,
-    /// In order. An error stands for a copy that got no packet buffer.
+    /// The copies that wait to be posted, in order. An error stands for a copy that got no packet
+    /// buffer.
     waiting: VecDeque<Result<DeviceCopy, (Goal, Error)>>,
 }
 
@@ -50,7 +51,8 @@ impl DeviceCopies {
         self.waiting.push_back(copy.map_err(|error| (goal, error)));
     }
 
-    /// Writes `payload`, which is not empty, to its buffer. Each piece is a part of the request.
+    /// Queues the writes that put `payload`, which is not empty, into its device buffer. Each piece
+    /// is a part of the request.
     #[inline(never)]
     pub fn place<F: Fabric>(
         &mut self,
@@ -81,7 +83,7 @@ impl DeviceCopies {
         }
     }
 
-    /// Reads `device` into a packet at an offset.
+    /// Queues a read of `device` into a packet, at an offset.
     pub fn stage(&mut self, peer: PeerId, device: Span, (packet, offset): (Packet, usize)) {
         self.waiting.push_back(Ok(DeviceCopy {
             goal: Goal::Stage(peer),
@@ -92,8 +94,9 @@ impl DeviceCopies {
         }));
     }
 
-    /// Reads a byte of `span` through `rail`. On PCIe a read returns only after the writes before
-    /// it have landed. The caller has added a part to the request and a hold on the region.
+    /// Queues a read of one byte of `span` through `rail`. On PCIe a read returns only after the
+    /// writes before it have landed. The caller has added a part to the request and a hold on the
+    /// region.
     pub fn flush<F: Fabric>(
         &mut self,
         network: &mut Network<F>,
@@ -162,7 +165,8 @@ impl DeviceCopies {
                 context,
             },
         };
-        // SAFETY: the packet stays taken, and the goal holds the device memory, until the end.
+        // SAFETY: until the operation ends, the packet stays taken, and the goal holds the device
+        // memory's region.
         unsafe { network.rails.endpoints[rail].post(operation) }
     }
 }

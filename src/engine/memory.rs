@@ -47,8 +47,9 @@ impl Extent {
         }
     }
 
-    /// Only equal ranges share a registration. One that merely covers a range may be stale there:
-    /// its other users can keep it alive while that part is unmapped and mapped again.
+    /// The extent as a key of [`Memory::ranges`]. Only equal ranges share a registration. One that
+    /// merely covers a range may be stale there: its other users can keep it alive while that part
+    /// is unmapped and mapped again.
     fn key(mut self) -> Self {
         // Each export of the same memory has a descriptor of its own.
         if let MemoryKind::DmaBuf { fd, .. } = &mut self.kind {
@@ -60,9 +61,9 @@ impl Extent {
 
 struct Held {
     key: Extent,
-    /// `None` once its keys are closed.
+    /// `None` once the region's keys are closed.
     registrations: Option<Arc<Registrations>>,
-    /// Whether the provider failed to close them.
+    /// Whether the provider failed to close the keys.
     is_stuck: bool,
     /// The allocation, unless the memory is foreign.
     storage: Vec<u8>,
@@ -71,7 +72,7 @@ struct Held {
 #[derive(Default)]
 pub(super) struct Memory {
     held: HashMap<RegionId, Held>,
-    /// For each range, how many regions it has, and a registration that another may share.
+    /// For each range, how many regions it has, and a registration that a new region may share.
     ranges: HashMap<Extent, (usize, Weak<Registrations>)>,
 }
 
@@ -85,8 +86,9 @@ impl Memory {
         self.ranges.len()
     }
 
-    /// The registration of an equal range. Where a refused connection is all that we learn of a
-    /// dead peer, each region needs a key of its own to close, and a registration is cheap.
+    /// The registration of an equal range, if a new region may share it. None is shared on tcp,
+    /// where a refused connection is all that we learn of a dead peer. Each region there needs a
+    /// key of its own to close, and a registration is cheap.
     pub fn shareable(
         &self,
         extent: Extent,
@@ -158,7 +160,7 @@ impl Memory {
         held.registrations.is_none() && !held.is_stuck
     }
 
-    /// Deregisters and frees what retired regions have lost their last use.
+    /// Deregisters and frees the retired regions that have lost their last use.
     #[inline(never)]
     pub fn free_unused(&mut self, rails: &mut Rails<impl Fabric>, common: &mut Common) {
         while let Some(id) = common.regions.poll_unused() {

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::fabric::{Descriptor, Fabric, Local, Remote};
 use crate::protocol::{Common, Span, Target};
 
-/// A peer may take this fraction of the provider's free transmit entries. So peers that have
+/// A peer's share is the provider's free transmit entries divided by this. So peers that have
 /// stopped leave room for the others, as long as there is an entry for each.
 const SHARE_DIVISOR: usize = 32;
 
@@ -23,7 +23,7 @@ pub(super) struct Network<F> {
     pub rails: Rails<F>,
     pub pool: PacketPool,
     pub operations: Operations,
-    /// The sum of all routes' operations.
+    /// How many sends and writes the provider has, for all peers together.
     pub in_flight: usize,
     /// Changes with each write and each packet with a body, sent or received.
     pub traffic: u64,
@@ -81,7 +81,7 @@ impl<F: Fabric> Network<F> {
     }
 }
 
-/// A span that is not empty, as the provider of `rail` knows it.
+/// The address and descriptor of a span for the provider of `rail`. The span must not be empty.
 #[inline]
 pub(super) fn local(span: Span, rail: usize, common: &mut Common) -> Local {
     Local {

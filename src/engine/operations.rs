@@ -20,7 +20,7 @@ pub(super) enum Goal {
     Place(ReceiverId, Delivery),
     /// To put the payload of an eager send into its packet.
     Stage(PeerId),
-    /// To push earlier writes through.
+    /// To flush: the read returns only after earlier writes have landed.
     Flush(RequestIndex, RegionIndex),
 }
 
@@ -43,7 +43,7 @@ pub(super) struct ReceiveBuffer {
 }
 
 impl ReceiveBuffer {
-    /// The packet of `len` bytes that has arrived in it.
+    /// The packet of `len` bytes that has arrived in the buffer.
     ///
     /// # Safety
     /// The buffer is not posted during `'a`.
@@ -61,11 +61,13 @@ pub(super) enum Purpose {
     /// The slot is free.
     None,
     Receive(ReceiveBuffer),
-    /// With the payload that follows the packet's own bytes, if one does.
+    /// A packet, with its send's part if a payload follows the packet's own bytes from another
+    /// region.
     Send(PeerId, Packet, Option<SendPart>),
     Write(PeerId, Id<SenderKey>, PostedWrite),
     Copy(DeviceCopy),
-    /// The peer is gone, and the request has been let go. The operation may never complete.
+    /// A send or a write whose peer is gone, and whose part of its request has been ended. The
+    /// operation may never complete.
     Abandoned(Option<Packet>),
 }
 
@@ -164,7 +166,7 @@ impl Operations {
         (slot.map(Started)).filter(|&started| !matches!(self.purpose(started), Purpose::None))
     }
 
-    /// The operations whose purpose `picks`.
+    /// The operations for whose purpose `picks` is true.
     pub fn select(&mut self, picks: impl Fn(&Purpose) -> bool) -> Vec<Started> {
         let slots = self.chunks.clone().into_iter().flat_map(Self::slots);
         (slots.map(Started).filter(|&it| picks(self.purpose(it)))).collect()

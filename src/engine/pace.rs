@@ -1,11 +1,12 @@
 //! Who polls an engine while callers wait on it: a caller that spins, or else the progress thread.
 //!
-//! A wait spins for a moment, and only while traffic flows. Then it sleeps until it is woken. Of an
-//! engine's futures one spins at a time, and its polls wake the others.
+//! A wait spins for a moment, and only while traffic flows. Then it sleeps until it is woken. Only
+//! one of an engine's futures spins at a time, and its polls of the engine wake the others.
 
 use std::time::{Duration, Instant};
 
-/// A wait spins this long at most, and no longer than this after the last traffic.
+/// A wait spins for this long at most. It also stops spinning once there has been no traffic for
+/// this long.
 const SPIN_TIME: Duration = Duration::from_millis(1);
 
 /// A future that has not been polled for this long no longer counts as spinning.
@@ -15,15 +16,16 @@ const SPINNER_LAPSE: Duration = Duration::from_micros(200);
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
 const LONGEST_NAP: Duration = Duration::from_millis(2);
 
-/// How long to sleep between polls after `quiet` without traffic. It adds a sixteenth to the wait.
+/// How long to sleep between polls after `quiet` without traffic. Such a sleep lengthens the wait
+/// by about a sixteenth.
 pub(super) fn nap_after(quiet: Duration) -> Duration {
     (quiet / 16).clamp(SHORTEST_NAP, LONGEST_NAP)
 }
 
 pub(super) struct Pace {
-    /// The engine's traffic counter, and when that was first seen to have this value.
+    /// The engine's traffic counter, and when the counter was first seen to have this value.
     traffic: (u64, Instant),
-    /// The ticket of the future that spins, and its last turn.
+    /// The ticket of the future that spins, and when that future was last polled.
     spinner: Option<(u64, Instant)>,
     sleepers: usize,
     /// Whether a caller has slept since the progress thread's last visit.
@@ -43,7 +45,7 @@ impl Pace {
         }
     }
 
-    /// Takes the engine's traffic counter, and tells how long that has not changed.
+    /// Given the engine's traffic counter, tells how long the counter has not changed.
     pub fn quiet_time(&mut self, traffic: u64, now: Instant) -> Duration {
         if self.traffic.0 != traffic {
             self.traffic = (traffic, now);
@@ -61,7 +63,8 @@ impl Pace {
         })
     }
 
-    /// Makes a future the one that spins, unless another does.
+    /// Makes the future with this `ticket` the one that spins. Returns false if another future
+    /// spins.
     pub fn claim_spin(&mut self, ticket: u64, now: Instant) -> bool {
         let is_free = !self.another_spins(ticket, now);
         if is_free {

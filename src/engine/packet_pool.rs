@@ -9,12 +9,12 @@ use crate::protocol::limits::CONTROL_PACKET_SIZE;
 /// The pool grows by this many buffers at a time.
 const PACKETS_PER_CHUNK: usize = 16;
 
-/// How many chunks stay after a burst, beside those of the posted receives.
+/// How many chunks stay after a burst, besides those of the posted receives.
 const SPARE_CHUNKS: usize = 4;
 
 const CACHE_LINE: usize = 64;
 
-/// A buffer of the pool. Whoever took it is its only user.
+/// A packet buffer of the pool. Whoever took the buffer is its only user.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Packet {
     address: usize,
@@ -68,7 +68,8 @@ impl PacketPool {
         self.free.is_empty()
     }
 
-    /// A free buffer, to use until the next call on the pool. [`PacketPool::keep_lent`] takes it.
+    /// A free buffer that stays in the pool, so it may be used only until the next call on the
+    /// pool. [`PacketPool::keep_lent`] takes it out.
     #[inline(always)]
     pub fn lend(&self) -> Option<Packet> {
         self.free.last().copied()
@@ -114,7 +115,8 @@ impl PacketPool {
         self.free.push(packet);
     }
 
-    /// `len` bytes of a packet from `offset` on, as the provider of `rail` knows them.
+    /// The address and descriptor, for the provider of `rail`, of `len` bytes of a packet from
+    /// `offset` on.
     #[inline]
     pub fn local(&self, packet: Packet, (offset, len): (usize, usize), rail: usize) -> Local {
         Local {
@@ -124,7 +126,8 @@ impl PacketPool {
         }
     }
 
-    /// Frees a few chunks of a past burst, if only the `receives` that were taken first are out.
+    /// Frees a few of the chunks that a burst has left. It does nothing while any buffer is in use
+    /// but those of the `receives`, which lie in the first chunks.
     pub fn shrink(&mut self, receives: usize, rails: &mut Rails<impl Fabric>) -> Result<()> {
         let needed = receives.div_ceil(PACKETS_PER_CHUNK) + SPARE_CHUNKS;
         let kept = needed.max(self.chunks.len().saturating_sub(SPARE_CHUNKS));

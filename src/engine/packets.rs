@@ -1,4 +1,4 @@
-//! Builds the packets for one peer in the buffers that are posted, and posts them.
+//! Builds the packets for one peer in buffers of the pool, and posts them.
 
 use zerocopy::FromBytes;
 
@@ -11,11 +11,11 @@ use crate::error::Result;
 use crate::fabric::{Fabric, Local, Operation, Posted};
 use crate::protocol::{Common, HEADER_LEN, Header, Id, Payload, SenderKey};
 
-/// A longer payload goes from its own registration, as a second part of the send, unless copying
-/// it lets more frames share the packet.
+/// A payload longer than this goes from its own region, as a second part of the send, unless
+/// copying it lets more frames share the packet.
 pub(super) const LONGEST_COPIED: usize = 4 << 10;
 
-/// No longer payload is copied to share a packet.
+/// The longest payload that is copied so that other frames can share its packet.
 const LONGEST_SHARING: usize = 16 << 10;
 
 /// How many packets of one peer may wait for their reads from device memory.
@@ -165,8 +165,8 @@ fn pack<F: Fabric>(network: &Network<F>, peer: &mut Peer, built: &mut Built, com
     }
 }
 
-/// Where one send cannot mix host and device memory, the NIC first reads a device payload into
-/// its packet. Starts that for the frames that are next in line.
+/// Where one send cannot mix host and device memory, the NIC first reads a device payload into its
+/// packet. This queues those reads for the frames that are next in line.
 #[inline]
 fn stage<F: Fabric>(
     (network, copies): (&mut Network<F>, &mut DeviceCopies),
@@ -194,7 +194,8 @@ fn stage<F: Fabric>(
     Ok(())
 }
 
-/// Throws away the packets of a peer that is over, except those that a read still writes to.
+/// Throws away the stalled and staged packets of a peer that is over, except those that a read from
+/// device memory still writes to.
 #[cold]
 pub(super) fn drop_held<F: Fabric>(network: &mut Network<F>, peer: &mut Peer, common: &mut Common) {
     if let Some(built) = peer.route.stalled.take() {
@@ -215,7 +216,8 @@ pub(super) fn drop_held<F: Fabric>(network: &mut Network<F>, peer: &mut Peer, co
     }
 }
 
-/// Posts a packet of frames. One that the provider does not take becomes the stalled one.
+/// Posts a packet of frames. If the provider does not take the packet, it becomes the peer's
+/// stalled packet.
 fn post<F: Fabric>(
     network: &mut Network<F>,
     peer: &mut Peer,
@@ -264,7 +266,8 @@ pub(super) fn send_frames<F: Fabric>(
     Ok(sent)
 }
 
-/// [`send_frames`] for a packet that the provider copies at once. Returns whether it has.
+/// Like [`send_frames`], but only as an injection, which the provider copies at once. Returns
+/// whether the packet was sent.
 #[inline(always)]
 pub(super) fn inject_frames<F: Fabric>(
     network: &mut Network<F>,
@@ -386,7 +389,8 @@ fn start_send<F: Fabric>(
     Ok(Sent::Kept)
 }
 
-/// The provider is done with a packet and its payload. If the send failed, fail the peer first.
+/// Ends a packet and its payload, which the provider is done with. If the send failed, the caller
+/// must lose the peer first.
 #[inline]
 pub(super) fn end<F: Fabric>(
     network: &mut Network<F>,

@@ -12,10 +12,10 @@ use super::closing::closed;
 use super::shared::{Activity, Shared};
 use crate::error::{Error, ErrorKind, Result};
 
-/// After an answer the thread keeps polling this long, for the peer's next word.
+/// After it has seen traffic, the thread keeps polling this long for the peer's next packet.
 const SPIN_TIME: Duration = Duration::from_micros(200);
 
-/// Sleeps start here and double up to the bound for the engines' activity.
+/// Sleeps start at this length, and double up to [`longest_sleep`].
 const FIRST_SLEEP: Duration = Duration::from_micros(50);
 
 fn longest_sleep(activity: Activity) -> Duration {
@@ -28,17 +28,19 @@ fn longest_sleep(activity: Activity) -> Duration {
 #[derive(Default)]
 struct Roster {
     engines: Vec<Arc<Shared>>,
-    /// With the bell that ends its sleep.
+    /// The thread, with the bell that ends its sleep.
     thread: Option<(JoinHandle<()>, Arc<Bell>)>,
 }
 
-/// The standard library's locks, because they keep no global state for a fork to tear.
+/// This uses the standard library's lock, which keeps no global state that a fork could leave half
+/// changed.
 #[derive(Default)]
 struct Progress {
     roster: Mutex<Roster>,
 }
 
-/// Never freed. A forked child starts over with none, since the parent's may be locked.
+/// Never freed. A forked child starts over with a null pointer, since the parent's roster may be
+/// locked.
 static PROGRESS: AtomicPtr<Progress> = AtomicPtr::new(null_mut());
 static FORKS: AtomicU64 = AtomicU64::new(0);
 
@@ -53,12 +55,13 @@ extern "C" fn in_forked_child() {
     PROGRESS.store(null_mut(), Ordering::Relaxed);
 }
 
-/// Delivers completed sends, and stops the thread before libfabric's destructor runs under it.
+/// Closes the open engines. That delivers their completed sends, and stops the thread before
+/// libfabric's destructor runs.
 extern "C" fn at_exit() {
     let _ = std::panic::catch_unwind(|| {
         let engines = Progress::get().lock().engines.clone();
         let engines = Vec::from_iter(engines.iter().filter(|engine| engine.is_reachable()));
-        // The engines may be each other's peers, so all begin before any waits.
+        // The engines may be each other's peers, so all begin to close before any waits.
         (engines.iter()).for_each(|engine| engine.with(|core| core.begin_shutdown(&closed())));
         engines.iter().for_each(|engine| close(engine));
     });
@@ -166,7 +169,7 @@ pub(super) fn close(engine: &Shared) {
     // A logger that runs on the thread may drop the last engine.
     if let Some((thread, bell)) = thread.filter(|it| it.0.thread().id() != thread::current().id()) {
         bell.ring();
-        // A panic there has been reported already.
+        // If the thread has panicked, that has been reported already.
         let _ = thread.join();
     }
 }

@@ -66,14 +66,16 @@ impl<F: Fabric> Rails<F> {
         Ok(registrations)
     }
 
-    /// Closed endpoints took their registrations with them.
+    /// Ends a registration on each rail. Once the endpoints are closed this does nothing, because
+    /// their registrations ended with them.
     pub fn deregister(&mut self, registrations: &[Registration]) -> Result<()> {
         let pairs = self.endpoints.iter_mut().zip(registrations);
         let outcomes = pairs.map(|(endpoint, &registration)| endpoint.deregister(registration));
         outcomes.fold(Ok(()), Result::and)
     }
 
-    /// After an error, everything that was posted or advertised must be leaked.
+    /// Closes the endpoints. After an error, everything that was posted or advertised must be
+    /// leaked.
     pub fn close(&mut self) -> Result<(), Error> {
         let endpoints = std::mem::take(&mut self.endpoints).into_iter();
         endpoints.map(|mut it| it.close()).fold(Ok(()), Result::and)

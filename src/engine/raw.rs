@@ -36,7 +36,8 @@ pub(crate) struct Engine {
     owner: Arc<Owner>,
 }
 
-/// Closes the engine. The progress thread holds the [`Shared`] too, so that cannot.
+/// Closes the engine when the last [`Engine`] is dropped. [`Shared`] cannot do that, because the
+/// progress thread holds it too.
 struct Owner {
     shared: Arc<Shared>,
     id: u64,
@@ -52,7 +53,7 @@ impl Owner {
         self.forks != progress_thread::forks()
     }
 
-    /// The other thread also does the waiting for the last stats file.
+    /// Closes the engine on another thread, which also waits for the last write of the stats file.
     fn close_in_background(&self, then: impl Fn() + Clone + Send + 'static) {
         let recording = self.recording.clone();
         progress_thread::close_in_background(&self.shared, move || {
@@ -112,7 +113,7 @@ impl Engine {
         self.owner.id
     }
 
-    /// The engine for destructors, which also run in a forked child.
+    /// The engine, or `None` in a forked child. This is for destructors, which run there too.
     pub(super) fn unless_inherited(&self) -> Option<&Shared> {
         (!self.owner.is_inherited()).then_some(&self.shared)
     }
@@ -132,7 +133,8 @@ impl Engine {
         self.shared.with(|core| core.stats())
     }
 
-    /// Whether the engine still takes new channels. Closing may take a while after that.
+    /// Whether the engine still takes new channels. The endpoints may stay open for a while after
+    /// this turns false.
     #[cfg(feature = "nccl")]
     pub fn is_open(&self) -> bool {
         self.shared.with(|core| core.common.check_open().is_ok())
@@ -162,7 +164,7 @@ impl Engine {
         self.shared.with(|core| self.shared.poll(core));
     }
 
-    /// Drives the engine, and tells whether a request of it is done.
+    /// Drives the engine, and tells whether `request`, which is one of this engine's, is done.
     pub fn test(&self, request: &Request) -> Result<bool> {
         match request.is_pending() {
             true if !self.drive(request) => return Ok(false),
@@ -172,13 +174,13 @@ impl Engine {
         request.outcome()
     }
 
-    /// Drives the engine for a pending request. Returns false if that cannot have changed.
+    /// Drives the engine for a pending request. Returns false if the request cannot have changed.
     #[inline(always)]
     pub fn drive(&self, request: &Request) -> bool {
         self.shared.drive(request)
     }
 
-    /// Whether the test of a request that has ended has something to send.
+    /// Whether something waits to be posted, which even the test of a completed request must send.
     #[inline(always)]
     pub fn holds_back(&self) -> bool {
         self.shared.holds_back()
@@ -189,7 +191,8 @@ impl Engine {
         self.shared.with(|core| core.transmit(false));
     }
 
-    /// An empty extent needs no registration, and gets [`Range::NO_REGION`].
+    /// Registers foreign memory. An empty extent needs no registration, and gets
+    /// [`Range::NO_REGION`].
     ///
     /// # Safety
     /// The extent must be memory of its kind until [`Engine::deregister`] has returned, or the
@@ -224,8 +227,8 @@ impl Engine {
         self.adopt_part(&mut bytes, part)
     }
 
-    /// Registers a vector's bytes, and keeps them until the region is [retired](Engine::retire)
-    /// and unused. On failure, `bytes` is left as it was.
+    /// Registers a vector's bytes, and takes them over until the region is
+    /// [retired](Engine::retire) and unused. On failure, `bytes` is left as it was.
     pub fn adopt(&self, bytes: &mut Vec<u8>) -> Result<Range> {
         self.adopt_part(bytes, 0..bytes.len())
     }
@@ -268,7 +271,8 @@ impl Engine {
         self.clean_up(|core| core.retire(region));
     }
 
-    /// Fails the channels with a request on a region, and returns once the network cannot touch it.
+    /// Fails the channels with a request on a region, and returns once the network cannot touch the
+    /// region. The last resort is to close the engine.
     pub fn deregister(&self, region: RegionId) {
         let Some(shared) = self.unless_inherited() else {
             return;
@@ -289,8 +293,8 @@ impl Engine {
         }
     }
 
-    /// Makes received data in device memory visible to the GPU. `None` if there is none. The
-    /// request lives until it is released, or the engine dropped.
+    /// Makes received data in device memory visible to the GPU. `None` if no range is device
+    /// memory. The request lives until it is released, or the engine dropped.
     pub fn flush(
         &self,
         ranges: impl Iterator<Item = Result<Range>> + Clone,
@@ -298,7 +302,7 @@ impl Engine {
         self.shared.with(|core| core.flush(ranges))
     }
 
-    /// What keeps the requests of [`Engine::flush`] alive.
+    /// A lease that keeps the requests of [`Engine::flush`] alive.
     pub fn lease(&self) -> Arc<Lease> {
         self.lease_on(End::None)
     }
@@ -328,7 +332,8 @@ impl Engine {
         Ok((Listener { engine, id }, handle))
     }
 
-    /// The sender must not send before it [is connected](Sender::poll_connected).
+    /// Starts to connect. The sender must not send before it [is
+    /// connected](Sender::poll_connected).
     pub fn connect(&self, handle: &Handle) -> Result<Sender> {
         let id = self.shared.with(|core| core.connect(handle))?;
         Ok(Sender {
@@ -355,8 +360,8 @@ pub(crate) struct Lease {
 }
 
 impl Lease {
-    /// Adds to the timeout of a wait what its `request` still waits for. Other errors stay as
-    /// they are.
+    /// If `error` is the timeout of a wait, adds to it what `request` still waits for. Other errors
+    /// stay as they are.
     #[cold]
     pub fn explain(&self, request: &Request, error: Error) -> Error {
         let cause = |core: &mut Core| match self.end {
@@ -392,7 +397,8 @@ impl Lease {
         }
     }
 
-    /// Takes the place of [`Request::release`] for the receive with the number `posted`.
+    /// Takes the place of [`Request::release`] for a receive whose messages must go to later
+    /// receives. `posted` is its number from [`Lease::count_receive`].
     ///
     /// # Safety
     /// As for [`Core::abandon`].
@@ -414,7 +420,7 @@ impl Lease {
         (self.engine.shared).with(|core| core.is_peer_lost(self.place()))
     }
 
-    /// The same, after driving the engine.
+    /// Drives the engine, and then answers as [`Lease::is_peer_lost`] does.
     pub fn poll_peer_lost(&self) -> bool {
         self.engine.poll();
         self.is_peer_lost()
@@ -437,7 +443,7 @@ pub(crate) struct Listener {
 }
 
 impl Listener {
-    /// A channel to accept, as something to wait for.
+    /// The subject of a wait for a channel to accept.
     pub fn next_channel(&self) -> Subject {
         (Place::Listener(self.id), Until::Ready)
     }
@@ -470,9 +476,9 @@ impl Drop for Listener {
 pub(crate) struct Closing(ClosedSender, Instant);
 
 /// Dropping a sender [closes](Sender::close) the channel. On an engine with futures or a wait set,
-/// the drop only begins that.
+/// the drop only begins the close, and does not wait.
 pub(crate) struct Sender {
-    /// The same as the lease's, one pointer nearer.
+    /// The same engine as the lease's, kept here to save following a pointer.
     shared: Arc<Shared>,
     pub id: SenderId,
     pub lease: Arc<Lease>,
@@ -491,7 +497,8 @@ impl Sender {
         self.with_channel(|channel| channel.is_connected())
     }
 
-    /// Sends in the usual case. After `None`, [`Sender::send`] does it or says why not.
+    /// Sends in the usual case. After `None` nothing was sent, and [`Sender::send`] sends the
+    /// message or gives the error.
     #[inline(always)]
     pub fn send_at_once(&self, source: Range, tag: u32) -> Option<NonNull<Request>> {
         self.shared.at_once(
@@ -500,7 +507,7 @@ impl Sender {
         )
     }
 
-    /// The request lives until it is released, or the lease dropped.
+    /// Sends on the general path. The request lives until it is released, or the lease is dropped.
     #[inline(never)]
     pub fn send(&self, source: Range, tag: u32) -> Result<NonNull<Request>> {
         self.shared.with(|core| core.send(self.id, source, tag))
@@ -518,17 +525,17 @@ impl Sender {
         }
     }
 
-    /// The answer to the connection, as something to wait for.
+    /// The subject of a wait for the peer to accept or reject the channel.
     pub fn answer(&self) -> Subject {
         (Place::Sender(self.id), Until::Ready)
     }
 
-    /// Whatever may end a close, as something to wait for.
+    /// The subject of a wait for anything that may end a close: a change of the channel, or a tick.
     pub fn change(&self) -> Subject {
         (Place::Sender(self.id), Until::Changed)
     }
 
-    /// `None` if the close has begun before, and in a forked child.
+    /// Starts to close the channel. `None` if the close has begun before, and in a forked child.
     pub fn begin_close(&mut self) -> Option<Closing> {
         let was_closed = std::mem::replace(&mut self.is_closed, true);
         let shared = self
@@ -573,7 +580,7 @@ impl Drop for Sender {
 
 /// Dropping a receiver closes the channel at once.
 pub(crate) struct Receiver {
-    /// The same as the lease's, one pointer nearer.
+    /// The same engine as the lease's, kept here to save following a pointer.
     shared: Arc<Shared>,
     pub id: ReceiverId,
     pub lease: Arc<Lease>,
@@ -585,7 +592,7 @@ impl Receiver {
         (self.shared).with(|core| call(&core.peers.table[id.peer].channels.receivers[id.entry]))
     }
 
-    /// See [`Core::probe`]. It drives the engine unless a message waits already.
+    /// See [`Core::probe`]. This also drives the engine, unless a message waits already.
     pub fn probe(&self) -> Result<Option<(u32, usize)>> {
         let probe = || self.shared.with(|core| core.probe(self.id));
         match probe()? {
@@ -595,12 +602,13 @@ impl Receiver {
         probe()
     }
 
-    /// A message for a probe, as something to wait for.
+    /// The subject of a wait for a message that a probe would find.
     pub fn next_message(&self) -> Subject {
         (Place::Receiver(self.id), Until::Ready)
     }
 
-    /// Posts one buffer in the usual case. After `None`, [`Receiver::recv`] does so or says why.
+    /// Posts one buffer in the usual case. After `None` nothing was posted, and [`Receiver::recv`]
+    /// posts the buffer or gives the error.
     #[inline(always)]
     pub fn recv_at_once(&self, target: Range, tag: u32) -> Option<NonNull<Request>> {
         self.shared.at_once(

@@ -13,11 +13,13 @@ use crate::protocol::{
     Arrival, Common, Delivery, Frame, HEADER_LEN, Loss, RecvChannel, Span, Violation,
 };
 
-/// How much to post on each rail, within [`FEWEST`] buffers and a full window.
+/// How many bytes of packet buffers to post on each rail. The number of buffers stays between
+/// [`FEWEST`] and a full window.
 const BYTES_PER_RAIL: usize = 1 << 20;
 const FEWEST: usize = 16;
 
-/// A receive keeps its buffer and its context for the engine's life.
+/// The libfabric receives that packets arrive in. Each keeps its buffer and its context for the
+/// engine's life.
 pub(super) struct Receives {
     per_rail: usize,
     unposted: Vec<Started>,
@@ -62,7 +64,7 @@ impl Receives {
         self.unposted.len()
     }
 
-    /// Posts a receive again, whose buffer is free.
+    /// Posts a receive again, once its packet has been handled.
     #[inline(always)]
     pub fn repost(&mut self, endpoint: &mut impl Fabric, started: Started, buffer: Local) {
         let context = started.context();
@@ -81,7 +83,7 @@ impl Receives {
         self.recycle(receive);
     }
 
-    /// Leaves a receive that has ended to [`Receives::post`].
+    /// Queues a receive that is not posted, for [`Receives::post`].
     #[cold]
     pub fn recycle(&mut self, receive: Started) {
         self.unposted.push(receive);
@@ -91,7 +93,7 @@ impl Receives {
         self.unposted.clear();
     }
 
-    /// What the provider does not take stays in line.
+    /// Posts the queued receives. Those that the provider refuses stay queued.
     pub fn post<F: Fabric>(&mut self, network: &mut Network<F>) -> Result<()> {
         for position in (0..self.unposted.len()).rev() {
             let started = self.unposted[position];
@@ -109,7 +111,8 @@ impl Receives {
     }
 }
 
-/// Takes any bytes at all, and queues their peer if that has something to send then.
+/// Handles a received packet, whatever its bytes. If the peer then has something to send, it is
+/// queued at the transmitter.
 #[inline(always)]
 pub(super) fn handle_packet<F: Fabric>(
     (network, transmitter): (&mut Network<F>, &mut Transmitter),
@@ -255,7 +258,7 @@ fn deliver<F: Fabric>(
     receiver.finish(request, target.region, common);
 }
 
-/// `target` is the start of a posted buffer.
+/// Copies an eager payload into host memory. `target` is the start of a posted buffer.
 #[inline(always)]
 fn copy_to_host(payload: &[u8], target: Span) {
     assert!(payload.len() == target.len && !target.on_device);

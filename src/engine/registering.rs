@@ -15,7 +15,7 @@ use crate::protocol::{Loss, PeerId, RegionId};
 /// How a registration goes on after [`Core::begin_registration`].
 pub(super) enum Begun {
     Done(RegionId),
-    /// Register with each, outside the lock, and call [`Core::finish_registration`].
+    /// Register with each registrar, outside the lock, and then call [`Core::finish_registration`].
     Concurrently(Vec<Arc<dyn Registrar>>),
 }
 
@@ -37,7 +37,8 @@ impl<F: Fabric> Core<F> {
             Some(shared) => shared,
             None => match rails.endpoints.iter().map(F::registrar).collect() {
                 Some(registrars) => return Ok(Begun::Concurrently(registrars)),
-                // SAFETY: the caller's promise, which each who shares the registration gives too.
+                // SAFETY: the caller's promise. Every caller that comes to share the registration
+                // makes that promise too.
                 None => Arc::new(unsafe {
                     rails.register((extent.address, extent.len), extent.kind, extent.rights())
                 }?),
@@ -50,7 +51,8 @@ impl<F: Fabric> Core<F> {
         )))
     }
 
-    /// Takes the registrations of the first rails, and the outcome of the last attempt.
+    /// Makes the region of a registration that was done outside the lock. `registrations` has those
+    /// of the rails that succeeded, and `outcome` is that of the last attempt.
     pub(super) fn finish_registration(
         &mut self,
         extent: Extent,
@@ -93,8 +95,9 @@ impl<F: Fabric> Core<F> {
         Withdrawal { region, peers }
     }
 
-    /// Whether the region's peers may yet let go of it. If it is still registered after that,
-    /// [`Core::fence_region`] is the next resort, and closing the endpoints the last.
+    /// Whether it is worth waiting for the peers to let go of the region. If the region is still
+    /// registered after the wait, [`Core::fence_region`] is the next resort, and closing the
+    /// endpoints the last.
     pub(super) fn withdrawal_wait(&mut self, withdrawal: &Withdrawal) -> Wait {
         let peers = || {
             withdrawal
@@ -122,10 +125,10 @@ impl<F: Fabric> Core<F> {
         }
     }
 
-    /// Frees a retired region that is only held by buffers advertised to lost peers, by closing
-    /// its key. That is enough where the NIC checks the key of each packet. On tcp a write under
-    /// way goes on, so there must be no connection either. `gives_up` fails peers that are only
-    /// slow to answer.
+    /// Frees a retired region that is only held by buffers advertised to lost peers, by closing its
+    /// key. That is enough where the NIC checks the key of each packet. On tcp a write under way
+    /// goes on, so there must be no connection either. With `gives_up`, and where closing the key
+    /// is enough, peers that are only slow to answer are given up too.
     pub(super) fn fence_region(&mut self, region: RegionId, gives_up: bool) {
         if self.common.regions.uses(region) == 0 || self.network.rails.are_closed() {
             return;

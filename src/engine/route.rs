@@ -1,4 +1,5 @@
-//! What the engine keeps for each peer: its addresses, and what the provider has or has refused.
+//! What the engine keeps for each peer: its addresses, its operations at the provider, and the
+//! packets that wait to be posted.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -17,7 +18,7 @@ pub(crate) type Peers = protocol::Peers<Route>;
 pub(super) struct Built {
     pub packet: Packet,
     pub len: usize,
-    /// The payload of its last frame, if that is sent from its own registration.
+    /// The payload of the packet's last frame, if that payload is sent from its own region.
     pub payload: Option<(SendPart, Span)>,
 }
 
@@ -34,22 +35,25 @@ pub(crate) struct Route {
     /// Sends and writes in the provider's hands, and the bytes of those writes.
     pub(super) in_flight: usize,
     pub(super) write_bytes: usize,
-    /// Bytes written since the peer was last sent anything that it notices.
+    /// Bytes written without CQ data, which the peer does not notice, since a heartbeat last
+    /// followed such writes.
     pub(super) unnoticed_bytes: usize,
     pub(super) packet_rail: usize,
     pub(super) write_rail: usize,
     /// A packet that the provider did not take. It goes before any other.
     pub(super) stalled: Option<Built>,
-    /// In the order of their frames. No other data is packed until these have gone.
+    /// The packets with a payload from device memory, in the order of their frames. No other data
+    /// is packed until these have gone.
     pub(super) staged: VecDeque<Staged>,
     /// Whether the peer is in the transmitter's queue.
     pub(super) is_listed: bool,
     pub(super) refusals: Option<Refusals>,
-    /// A bit for each rail whose endpoint seems closed, and since when all do.
+    /// A bit for each rail on which the peer's endpoint seems closed, and since when all of them
+    /// have.
     pub(super) gone: u8,
     pub(super) all_gone_at: Option<Duration>,
     pub(super) verdict: Verdict,
-    /// Whether the provider may hold operations for it that will never end.
+    /// Whether the provider may hold operations for the peer that will never end.
     pub(super) has_abandoned: bool,
 }
 
@@ -58,7 +62,7 @@ pub(crate) struct Route {
 pub(super) struct Refusals {
     pub since: Duration,
     pub count: u32,
-    /// How many turns to skip before the next.
+    /// How many of the peer's turns to skip before the next attempt.
     pub skip: u32,
 }
 
@@ -83,7 +87,8 @@ impl Route {
         (self.staged.front()?.is_read).then(|| self.staged.pop_front())?
     }
 
-    /// Only the rails whose addresses the provider has been given take turns.
+    /// The rail whose turn follows that of `rail`. Only the rails whose addresses the provider has
+    /// been given take turns.
     #[inline(always)]
     pub(super) fn rail_after(&self, rail: usize) -> usize {
         if rail + 1 < self.addresses.len() {

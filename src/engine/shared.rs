@@ -24,19 +24,20 @@ pub(super) type Core = super::core::Core<AnyFabric>;
 /// How often the clock moves.
 const TICK: Duration = Duration::from_millis(50);
 
-/// The longest wait for a peer that shows life and still does not answer.
+/// The longest wait for a peer that shows signs of life and still does not answer.
 const BRIEF_WAIT: Duration = Duration::from_secs(5);
 
 /// The longest wait for a confirmation when there is no peer timeout.
 const PATIENT_WAIT: Duration = Duration::from_secs(30);
 
-/// What a wait still gets after another has used up its time.
+/// How long a close may still wait when the close before it has used up its time.
 pub(super) const LEAST_WAIT: Duration = Duration::from_millis(250);
 
 /// The most rounds of polls and timers in one turn of the progress thread.
 const ROUNDS_PER_TURN: usize = 256;
 
-/// While callers sleep and another polls, the progress thread looks this often whether it still does.
+/// While some callers sleep and another polls, the progress thread checks this often whether that
+/// caller still polls.
 const CHECK_ON_POLLER: Duration = Duration::from_micros(500);
 
 /// What the progress thread found at an engine.
@@ -45,7 +46,7 @@ pub(super) enum Activity {
     Idle,
     /// The owner polls the engine.
     OwnerPolls,
-    /// The engine has operations at the provider, or waiting for it.
+    /// The engine has operations at the provider, or something that waits to be posted.
     Transmitting,
     /// A peer is talking to the engine, and will probably say more at once.
     Answering,
@@ -58,7 +59,8 @@ pub(super) struct Shared {
     /// Whether the owner has polled since the progress thread last looked.
     polled: CachePadded<AtomicBool>,
     /// The progress thread's request that the owner run the timers, so that the thread stays off
-    /// the lock and the owner off the clock. It is 0 or 1, as a word to go with [`Core::chores`].
+    /// the lock and the owner off the clock. The value is 0 or 1. It is a whole word so that one
+    /// test covers both it and [`Core::chores`].
     timers_due: AtomicUsize,
     /// [`Core::holds_back`] as of the last unlock.
     holds_back: AtomicBool,
@@ -66,13 +68,14 @@ pub(super) struct Shared {
     pace: Mutex<Pace>,
     /// Whether a future or a wait set has been made on the engine.
     is_async: AtomicBool,
-    /// When a brief wait, and a patient one, last ran out of time.
+    /// When a [`Wait::Brief`], and a [`Wait::Patient`], last ran out of time.
     gave_up: Mutex<[Option<Instant>; 2]>,
     patient_wait: Duration,
     has_profile: bool,
 }
 
-/// The lock. It must end in [`Shared::unlock`]: being dropped means that a panic is under way.
+/// The locked core. Every use must end in [`Shared::unlock`] or [`Locked::into_guard`], because a
+/// drop is taken to mean that a panic is under way.
 struct Locked<'a>(MutexGuard<'a, Core>);
 
 impl<'a> Locked<'a> {
@@ -100,7 +103,8 @@ impl DerefMut for Locked<'_> {
     }
 }
 
-/// A change that stopped half way may have lost a message, so nothing may follow it.
+/// Closes the engine after a panic. A change that stopped half way may have lost a message, so
+/// nothing may follow it.
 impl Drop for Locked<'_> {
     #[inline(always)]
     fn drop(&mut self) {
@@ -113,7 +117,7 @@ impl Drop for Locked<'_> {
 fn close_after_panic(core: &mut Core) {
     let error = closed_for("a bug in fabwire stopped one of its calls; please report it");
     core.common.warn(&error);
-    // If this panics too, the endpoints have closed before.
+    // If this panics too, the endpoints have closed already: that is among its first steps.
     drop(catch_unwind(AssertUnwindSafe(|| {
         core.close_endpoints(&error)
     })));
@@ -135,7 +139,8 @@ impl Shared {
         }
     }
 
-    /// Runs `call` under the lock, and then logs what the core has noted.
+    /// Runs `call` under the lock. After unlocking, logs the core's notices and wakes the callers
+    /// whose wait is over.
     #[inline(always)]
     pub fn with<T>(&self, call: impl FnOnce(&mut Core) -> T) -> T {
         let mut core = Locked(self.core.lock());
@@ -145,7 +150,7 @@ impl Shared {
         result
     }
 
-    /// Runs `call` under the lock, unless that is taken.
+    /// Runs `call` under the lock. `None` if another thread has the lock.
     pub fn try_read<T>(&self, call: impl FnOnce(&Core) -> T) -> Option<T> {
         self.core.try_lock().map(|core| call(&core))
     }
@@ -173,8 +178,9 @@ impl Shared {
         }
     }
 
-    /// Tells the compiler that each way out of [`Shared::at_once`] is unlikely. It would otherwise
-    /// take the end of so many tests to be rare, and neglect it.
+    /// Unlocks when the usual case does not apply. Being cold, this tells the compiler that each
+    /// early exit from [`Shared::at_once`] is unlikely. The compiler would otherwise take the code
+    /// after so many checks to be rare, and optimise it poorly.
     #[cold]
     #[inline(never)]
     fn give_way(core: Locked<'_>) {
@@ -214,7 +220,8 @@ impl Shared {
         let notices = Vec::from_iter(core.common.notices.drain(..));
         self.holds_back.store(core.holds_back(), Relaxed);
         drop(core.into_guard());
-        // The call that happened to find the notices must still return its own result.
+        // A panic in a logger or a waker is caught: the call that happened to find the notices must
+        // still return its own result.
         for notice in notices {
             drop(catch_unwind(|| match &notice {
                 Notice::Warning(error) => log::warn!("{error}"),
@@ -225,7 +232,8 @@ impl Shared {
         (wakers.into_iter()).for_each(|waker| drop(catch_unwind(|| waker.wake())));
     }
 
-    /// Polls for the owner.
+    /// Polls on behalf of the engine's owner, and runs the timers if the progress thread has asked
+    /// for that.
     pub fn poll(&self, core: &mut Core) {
         self.polled.store(true, Relaxed);
         core.poll();
@@ -234,8 +242,9 @@ impl Shared {
         }
     }
 
-    /// Drives the engine for a test of a pending `request`. Returns false if that cannot have
-    /// changed. NCCL's commonest call is one that finds nothing, so that is what happens inline.
+    /// Drives the engine for a test of a pending `request`. Returns false if the request cannot
+    /// have changed. NCCL's commonest call is a test that finds nothing, so only that case is
+    /// inline.
     #[inline(always)]
     pub fn drive(&self, request: &Request) -> bool {
         self.polled.store(true, Relaxed);
@@ -303,15 +312,16 @@ impl Shared {
         are_more_due
     }
 
-    /// The progress thread's turn, which never waits for the lock. The thread polls if the owner
-    /// does not, or too seldom to keep up with the timers.
+    /// The progress thread's turn at this engine. It never waits for the lock. The thread polls if
+    /// the owner does not, or if the owner polls too seldom to keep up with the timers.
     pub fn visit(&self) -> Activity {
         if self.polled.swap(false, Relaxed) && !self.are_timers_due() {
             let is_due = self.last_tick.lock().elapsed() >= TICK;
             self.timers_due.fetch_or(is_due.into(), Relaxed);
             return Activity::OwnerPolls;
         }
-        // A panic has closed this engine. The timeouts of all others rest on the thread.
+        // A panic closes this engine, and must not end the thread: the timeouts of all other
+        // engines rest on it.
         catch_unwind(AssertUnwindSafe(|| self.stand_in())).unwrap_or(Activity::Idle)
     }
 
@@ -351,7 +361,8 @@ impl Shared {
             return CHECK_ON_POLLER;
         };
         let quiet = self.pace().quiet_time(core.traffic(), Instant::now());
-        // Only another try gets past a provider that has refused something.
+        // No descriptor tells when the provider would take a post that it has refused, so the
+        // thread must wake up to try again.
         let mut sleep = if core.chores() == 0 {
             Duration::MAX
         } else {
@@ -396,8 +407,8 @@ impl Shared {
         !self.is_async.load(Relaxed)
     }
 
-    /// Polls while something that is closing is worth waiting for, and for a bounded time. It
-    /// polls itself, because at exit there may be no progress thread.
+    /// Polls, for a bounded time, until `wait` says that a close need wait no longer. The calling
+    /// thread does the polling, because at exit there may be no progress thread.
     pub fn linger(&self, least: Duration, mut wait: impl FnMut(&mut Core) -> Wait) {
         let start = Instant::now();
         while !self.poll_close((start, least), &mut wait) {
@@ -412,8 +423,9 @@ impl Shared {
 
     /// Polls once for a close that began at `start`, and returns whether its wait is over.
     ///
-    /// The bound holds for a series of closes too: soon after one wait has run out, the next of
-    /// its kind gets little time. That is `least` for a brief one.
+    /// The bound holds for a series of closes too: soon after one wait has run out, the next of its
+    /// kind gets little time. That time is `least` for a [`Wait::Brief`], and [`LEAST_WAIT`] for a
+    /// [`Wait::Patient`].
     pub fn poll_close(
         &self,
         (start, least): (Instant, Duration),

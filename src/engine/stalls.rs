@@ -10,10 +10,11 @@ use crate::protocol::inspection::{Sighting, Visitor, Walk};
 use crate::protocol::{Common, Notice};
 use crate::stats::open::{OpenRequest, rounded};
 
-/// The time from one walk to the next, unless a short limit needs less.
+/// The time from one walk to the next, unless a short stall warning needs less.
 const PERIOD: Duration = Duration::from_secs(1);
 
-/// What describing a request counts for in a slice. A warning ends the slice: loggers are slow.
+/// How much of a slice's work describing a request counts for. A warning counts for so much that it
+/// ends the slice, because loggers are slow.
 pub(super) const DESCRIBING: usize = 16;
 const WARNING: usize = 1 << 16;
 

@@ -11,7 +11,7 @@ pub(crate) fn zeroed(len: usize) -> Result<Vec<u8>> {
     u8::new_vec_zeroed(len).map_err(|_| no_memory(len))
 }
 
-/// Zeroes, with the place of `len` of them that start on a page.
+/// A zeroed vector, and the range in it of `len` bytes that start on a page.
 pub(super) fn zeroed_pages(len: usize) -> Result<(Vec<u8>, Range<usize>)> {
     // SAFETY: the call only reads a constant of the system.
     let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;

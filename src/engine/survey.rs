@@ -19,7 +19,7 @@ const OLDEST: usize = 4;
 const PATIENCE: Duration = Duration::from_secs(1);
 const NAP: Duration = Duration::from_micros(20);
 
-/// `None` if a call on the engine is stuck.
+/// Takes the snapshot. `None` if a call on the engine is stuck with the lock.
 pub(super) fn snapshot(shared: &Shared) -> Option<Snapshot> {
     let mut survey = when_free(shared, Survey::new)?;
     while when_free(shared, |core| survey.step(core))? {
@@ -28,7 +28,8 @@ pub(super) fn snapshot(shared: &Shared) -> Option<Snapshot> {
     Some(survey.finish())
 }
 
-/// Never queues for the lock, which would be handed to this thread while it is still asleep.
+/// Runs `call` once the lock is free. This never queues for the lock: a queued thread would be
+/// handed the lock while it is still asleep, and so hold up the owner.
 fn when_free<T>(shared: &Shared, mut call: impl FnMut(&Core<AnyFabric>) -> T) -> Option<T> {
     let start = Instant::now();
     loop {
@@ -53,12 +54,13 @@ pub(super) struct Survey {
 #[derive(Default)]
 struct Current {
     stats: PeerStats,
-    /// For each direction, the oldest first.
+    /// The oldest open requests of each direction, the oldest first.
     oldest: [Vec<OpenRequest>; 3],
 }
 
 impl Survey {
-    /// Starts with what has ended, so that a channel or a peer that ends later is not counted twice.
+    /// Starts with the counts of the channels and peers that have been freed, so that one that is
+    /// freed during the walk is not counted twice.
     pub fn new<F: Fabric>(core: &Core<F>) -> Self {
         let mut snapshot = Snapshot {
             counters: core.stats_without_channels(),
@@ -79,7 +81,7 @@ impl Survey {
         }
     }
 
-    /// Returns whether more slices are left.
+    /// Does one slice, and returns whether more are left.
     pub fn step<F: Fabric>(&mut self, core: &Core<F>) -> bool {
         let now = core.common.now;
         let mut counter = Counter {

@@ -19,11 +19,11 @@ const TIMERS_PER_CALL: usize = 2;
 /// How many channels catch up on their advertisements in one tick.
 const CHANNELS_PER_TICK: usize = 64;
 
-/// How long a write to a failed peer may hold up a queue that all peers share.
+/// How long a write to a lost peer may hold up a queue that all peers share.
 const JAM_TIME: Duration = Duration::from_secs(1);
 
 impl<F: Fabric> Core<F> {
-    /// Moves the clock on. Poll first: only a peer that has been listened to can be found silent.
+    /// Moves the clock on. Poll first, or a peer whose packets lie unread would be found silent.
     pub fn tick(&mut self, elapsed: Duration) {
         if self.network.rails.are_closed() {
             return;
@@ -45,7 +45,8 @@ impl<F: Fabric> Core<F> {
         self.note_tick();
     }
 
-    /// A receiver that pauses must not keep its sender from the buffers that it has posted.
+    /// Queues the advertisements that were put off. A receiving program that pauses must not keep
+    /// its sender from the buffers that it has posted.
     fn advertise_put_off(&mut self) {
         for _ in 0..CHANNELS_PER_TICK {
             let Some(id) = self.common.put_off.pop_front() else {
@@ -60,7 +61,8 @@ impl<F: Fabric> Core<F> {
         }
     }
 
-    /// A provider that cannot accept a connection says nothing, and only the peer would notice.
+    /// Looks for a resource limit that this process has reached. A provider that cannot accept a
+    /// connection reports nothing, so otherwise only the peer would notice.
     fn look_for_local_fault(&mut self) {
         let fault = self.network.rails.endpoints[0].diagnose();
         if let Some(fault) = fault.as_ref().filter(|_| self.common.local_fault.is_none()) {
@@ -127,7 +129,8 @@ impl<F: Fabric> Core<F> {
         peer.handle_timer(dead_peers::seeks_proof(peer), common);
         self.transmitter.serve(network, peer, common);
         if peer.is_finished(common.now) && peer.route.in_flight == 0 {
-            // The address of a peer with abandoned operations must stay.
+            // The provider may still use the address of a peer whose operations never completed, so
+            // that address stays.
             let addresses = peer
                 .route
                 .addresses

@@ -1,7 +1,8 @@
 //! The queue of peers that have something for the provider. They are served in turn.
 //!
 //! A peer that waits for its window or its share leaves the queue: the acknowledgement or the
-//! completion brings it back. One that the provider refuses stays, and is tried less and less.
+//! completion brings it back. A peer whose posts the provider refuses stays, and is tried less and
+//! less often.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -14,13 +15,13 @@ use crate::error::Result;
 use crate::fabric::{Fabric, Posted};
 use crate::protocol::{Common, HEADER_LEN, Loss, PeerId};
 
-/// The most peers that one call serves. On tcp each takes a system call.
+/// The most peers that one round serves. On tcp each takes a system call.
 const PEERS_PER_CALL: usize = 8;
 
 /// The most turns skipped after a refusal. On tcp each attempt at a dead peer opens a socket.
 const MOST_SKIPPED: u32 = 1024;
 
-/// A peer that has been refused for this long is left to its timers.
+/// A peer whose posts have been refused for this long leaves the queue, and its timers try again.
 const PARK_AFTER: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
@@ -63,7 +64,8 @@ impl Transmitter {
         }
     }
 
-    /// Spares the next call a look at a peer that has sent everything, if it was queued last.
+    /// Takes a peer that has sent everything off the queue, if it is the last there. That spares
+    /// the next call a look at the peer.
     #[inline(always)]
     pub fn unlist(&mut self, peer: &mut Peer) {
         if peer.route.is_listed && self.ready.back() == Some(&peer.id()) {
@@ -114,7 +116,8 @@ impl Transmitter {
         match self.post_all(network, peer, common) {
             Ok(Posted::Yes) => peer.route.refusals = None,
             outcome => {
-                // A provider that is only full takes something now and then.
+                // If any post went through, the provider is only full, so the back-off starts
+                // afresh.
                 peer.route.refusals.take_if(|_| network.traffic != traffic);
                 self.handle_setback(network, peer, outcome, common);
             }
@@ -144,7 +147,8 @@ impl Transmitter {
         Ok(posted)
     }
 
-    /// The provider has refused a post for now, or with an error.
+    /// Deals with a post that the provider did not take. After an error the peer is lost. After a
+    /// refusal it is tried again, less and less often.
     #[cold]
     pub fn handle_setback<F: Fabric>(
         &mut self,

@@ -18,8 +18,8 @@ const POLLS_PER_YIELD: u32 = 32;
 /// A future that spins lets other tasks run after this many polls.
 const POLLS_PER_TURN: u32 = 8;
 
-/// After this long without traffic, a future that spins lets other threads run too. Its peer may
-/// be one of them.
+/// After this long without traffic, a future that spins lets other threads run too. The thread that
+/// the future waits for may need this core.
 const YIELD_AFTER: Duration = Duration::from_micros(50);
 
 /// A number that tells one wait from all others.
@@ -37,13 +37,14 @@ impl Wake for Unpark {
 }
 
 impl Engine {
-    /// Has `waker` woken once, when the wait for `subject` is over. Returns false if that is now.
+    /// Has `waker` woken once, when the wait for `subject` is over. If the wait is over already,
+    /// wakes it now and returns false.
     pub fn watch(&self, subject: Subject, ticket: u64, waker: Waker) -> bool {
         let refused = self.shared.with(|core| core.watch(subject, ticket, waker));
         refused.map(Waker::wake).is_none()
     }
 
-    /// Drops the waker of a ticket, unless that has been woken.
+    /// Drops the waker of a ticket, unless the waker has been woken.
     pub fn unwatch(&self, (place, _): Subject, ticket: u64) {
         if let Some(shared) = self.unless_inherited() {
             drop(shared.with(|core| core.unwatch(place, ticket)));
@@ -86,7 +87,7 @@ impl Waiter {
         (ticket, now - since)
     }
 
-    /// Calls `test`, which polls, until it has an answer or `timeout` has passed.
+    /// Calls `test`, which polls the engine, until `test` has an answer or `timeout` has passed.
     pub fn wait<T>(
         mut self,
         timeout: Duration,
@@ -137,7 +138,8 @@ impl Waiter {
             self.fall_asleep(ticket, context.waker().clone(), now);
             return Poll::Pending;
         }
-        // New traffic may have woken another task of this thread, which then comes first.
+        // New traffic may have woken another task of this thread. The spin ends then, so that the
+        // other task runs first.
         let traffic = shared.traffic();
         for _ in 0..if quiet.is_zero() { 0 } else { POLLS_PER_TURN } {
             if let Some(outcome) = test().transpose() {

@@ -11,7 +11,8 @@ use crate::protocol::{Place, Request, SenderId};
 pub(crate) enum Until {
     /// The request at this address has completed or failed.
     Ended(usize),
-    /// The same, and after a failure the peer has let go of the buffers, or has been lost.
+    /// Like `Ended`, but after a failure the wait goes on until the peer has let go of the buffers,
+    /// or has been lost.
     Settled(usize),
     /// A sender is connected, a receiver has a message for a probe, or a listener has a channel.
     /// A failure counts too.
@@ -44,7 +45,8 @@ impl Watcher {
     }
 }
 
-/// A waker is foreign code, so none is cloned, woken or dropped under the lock.
+/// The callers that sleep. A waker is foreign code, so none is cloned, woken or dropped under the
+/// lock.
 #[derive(Default)]
 pub(super) struct Watchers {
     pub by_place: HashMap<Place, Vec<Watcher>>,

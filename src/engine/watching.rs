@@ -9,7 +9,8 @@ use super::watchers::{Subject, Until, Watcher};
 use crate::fabric::Fabric;
 use crate::protocol::{Life, Notice, Place, Request};
 
-/// `None` for a channel that has been freed, and for any other place.
+/// The [`Life`] of the channel at `place`. `None` if that channel has been freed, or if the place
+/// is not a channel.
 fn life(peers: &mut Peers, place: Place) -> Option<&mut Life> {
     Some(match place {
         Place::Sender(id) => {
@@ -67,7 +68,7 @@ impl<F: Fabric> Core<F> {
         None
     }
 
-    /// Gives back the waker of a ticket, unless that has been woken.
+    /// Gives back the waker of a ticket, unless the waker has been woken.
     pub(super) fn unwatch(&mut self, place: Place, ticket: u64) -> Option<Waker> {
         let mut wakers = Vec::new();
         self.take_watchers(place, |it| it.ticket == ticket, &mut wakers);
@@ -117,7 +118,8 @@ impl<F: Fabric> Core<F> {
         }
     }
 
-    /// Whether the peer of a channel will never confirm that it has stopped writing.
+    /// Whether the peer of a channel is lost or has said goodbye, so that it will never confirm
+    /// that it has stopped writing.
     pub(super) fn is_peer_lost(&self, place: Place) -> bool {
         let peer = match place {
             Place::Sender(id) => id.peer,
@@ -127,7 +129,8 @@ impl<F: Fabric> Core<F> {
         self.peers.table.get(peer).is_none_or(|it| it.is_over())
     }
 
-    /// Notes a change for those who wait for the clock.
+    /// Notes a change at each sender that is watched [`Until::Changed`], since a tick may end that
+    /// wait.
     pub(super) fn note_tick(&mut self) {
         for id in self.watchers.until_tick.drain(..) {
             self.common.note_change(Place::Sender(id));

@@ -12,7 +12,7 @@ use crate::fabric::{
 };
 use crate::protocol::{Common, Id, PostedWrite, SenderKey, Span, Target, Write, WriteLimits};
 
-/// How many of the longest pieces one peer may have under way on each rail.
+/// How many full-length pieces one peer may have under way on each rail.
 const PIECES_IN_FLIGHT: usize = 4;
 
 pub(super) fn limits(capabilities: &Capabilities, use_write_data: bool) -> WriteLimits {
@@ -25,7 +25,8 @@ pub(super) fn limits(capabilities: &Capabilities, use_write_data: bool) -> Write
     let longest = capabilities.max_write_size.min(longest);
     let longest_signalled = match capabilities {
         _ if !(capabilities.write_data && use_write_data) => 0,
-        // Our completion would not say that the target has fetched the bytes.
+        // A longer write is fetched by its target, and our completion would not say that the target
+        // has fetched the bytes.
         Capabilities {
             target_fetches: true,
             inject_size,
@@ -157,7 +158,8 @@ pub(super) fn start<F: Fabric>(
         },
         context: network.operations.next_context(),
     };
-    // SAFETY: the write becomes a part of each send, which holds its region until then.
+    // SAFETY: the write becomes a part of each of its sends, and a send holds its region until its
+    // last part has ended.
     unsafe { network.rails.endpoints[rail].post(operation) }
 }
 
@@ -172,7 +174,7 @@ pub(super) fn await_end<F: Fabric>(
     peer.route.write_bytes += posted.bytes();
 }
 
-/// Passes the turn to the next rail.
+/// Counts a posted write, and passes the turn to the next rail.
 #[inline(always)]
 pub(super) fn count_posted<F: Fabric>(
     network: &mut Network<F>,
@@ -184,8 +186,9 @@ pub(super) fn count_posted<F: Fabric>(
     network.traffic += 1;
 }
 
-/// A write without CQ data shows the peer no life, while it may hold up heartbeats for long. So
-/// one follows each piece.
+/// Notes a write without CQ data. Such a write shows the peer no sign of life, and on tcp and shm
+/// it may hold up heartbeats for long. So a heartbeat follows there whenever half a full piece has
+/// been written.
 #[inline(never)]
 fn note_unnoticed<F: Fabric>(
     network: &mut Network<F>,
@@ -203,7 +206,8 @@ fn note_unnoticed<F: Fabric>(
     Ok(())
 }
 
-/// A write has ended or is abandoned. If it failed, fail the peer first.
+/// Ends a write that has completed, or that the engine has stopped waiting for. If the write
+/// failed, the caller must lose the peer first.
 #[inline]
 pub(super) fn end(peer: &mut Peer, write: (Id<SenderKey>, &PostedWrite), common: &mut Common) {
     peer.route.write_bytes -= write.1.bytes();

@@ -31,9 +31,10 @@ enum Goodbye {
 pub(crate) struct Channels {
     pub senders: Table<SendChannel, SenderKey>,
     pub receivers: Table<RecvChannel, ReceiverKey>,
-    /// What the channels that are gone had sent, and received.
+    /// The totals of the channels that have been freed: what they sent, and what they received.
     pub ended: (Traffic, Traffic),
-    /// How many have a closing handshake, a write or an advertised buffer outstanding.
+    /// How many channels have not settled. A channel has settled once it has ended, and has no
+    /// closing handshake, write or advertised buffer outstanding.
     unsettled: usize,
     goodbye: Goodbye,
     next_to_shrink: u32,
@@ -69,7 +70,8 @@ impl Channels {
         ReceiverId { peer, entry }
     }
 
-    /// Runs `change` on a sender, which may settle by it, and be freed.
+    /// Runs `change` on a sender. If the sender has settled after that, it is counted so, and is
+    /// freed unless the caller still holds it.
     #[inline]
     pub(super) fn change_sender<T>(
         &mut self,
@@ -101,7 +103,7 @@ impl Channels {
         }
     }
 
-    /// Like [`Channels::change_sender`].
+    /// Like [`Channels::change_sender`], for a receiver.
     #[inline]
     pub fn change_receiver<T>(
         &mut self,
@@ -139,7 +141,8 @@ impl Channels {
         }
     }
 
-    /// The bytes of a [`Payload`](super::Payload) are copied or sent, or never will be.
+    /// Ends the part of a request that a [`Payload`](super::Payload) is. Call this once the
+    /// payload's bytes are copied or sent, or never will be.
     #[inline]
     pub fn finish_payload(
         &mut self,
@@ -152,7 +155,7 @@ impl Channels {
         });
     }
 
-    /// A write has ended. If it failed, fail the peer first.
+    /// Reports that a write has ended. If the write failed, the caller must lose the peer first.
     #[inline]
     pub fn handle_write_end(
         &mut self,
@@ -165,7 +168,8 @@ impl Channels {
         });
     }
 
-    /// A copy of a [`Delivery`] into device memory has ended. A failure ends the channel.
+    /// Reports that the copy of a [`Delivery`] into device memory has ended. A failure ends the
+    /// channel.
     pub fn finish_delivery(
         &mut self,
         (entry, delivery): (Id<ReceiverKey>, Delivery),
@@ -184,7 +188,8 @@ impl Channels {
         });
     }
 
-    /// Takes a channel's frame, other than `Eager`. Returns a message that the frame made whole.
+    /// Handles a channel's frame, other than `Eager`. Returns the eager message whose last fragment
+    /// that frame was, if the message has a buffer.
     pub(super) fn handle_frame(
         &mut self,
         frame: Frame<'_>,
@@ -208,7 +213,7 @@ impl Channels {
         Ok(None)
     }
 
-    /// Whether any channel has yet to fail.
+    /// Whether any channel has not failed.
     pub(super) fn any_is_active(&self) -> bool {
         self.senders.values().any(|sender| !sender.has_failed())
             || self
@@ -217,7 +222,8 @@ impl Channels {
                 .any(|receiver| !receiver.has_failed())
     }
 
-    /// Fails every request, and starts every closing handshake. A goodbye follows those.
+    /// Fails every request, and starts every closing handshake. Our goodbye is queued once all
+    /// channels have settled.
     pub(super) fn close_all(&mut self, error: &Error, outbox: &mut Outbox, common: &mut Common) {
         for entry in self.senders.ids() {
             self.change_sender(entry, outbox, common, |sender, outbox, common| {
@@ -248,7 +254,8 @@ impl Channels {
         }
     }
 
-    /// No more frames will come. Advertised buffers stay held until [`Channels::fence`].
+    /// Ends every channel, because no more frames will come. Advertised buffers stay held until
+    /// [`Channels::fence`].
     pub(super) fn end_all(&mut self, error: &Error, outbox: &mut Outbox, common: &mut Common) {
         for entry in self.senders.ids() {
             self.change_sender(entry, outbox, common, |sender, outbox, common| {
@@ -269,8 +276,8 @@ impl Channels {
             .any(|receiver| !receiver.is_settled())
     }
 
-    /// Lets go of the buffers that the peer cannot reach any more: those of `entries` in `region`,
-    /// or all of theirs.
+    /// Lets go of advertised buffers that the peer cannot reach any more: those that the receivers
+    /// in `entries` have in `region`, or all their buffers if `region` is `None`.
     pub(super) fn fence(
         &mut self,
         (entries, region): (&[Id<ReceiverKey>], Option<RegionIndex>),
@@ -286,7 +293,7 @@ impl Channels {
         }
     }
 
-    /// Gives back the memory of a burst, for a few channels at a time.
+    /// Frees the spare memory that a burst has left, for a few channels at a time.
     pub(super) fn shrink(&mut self) {
         let span = self.senders.span().max(self.receivers.span());
         let first = if self.next_to_shrink < span {

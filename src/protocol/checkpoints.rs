@@ -1,9 +1,9 @@
 //! Checkpoints, by which two engines confirm that everything sent so far has arrived.
 //!
-//! A send completes when the provider has its bytes, and tcp can still lose those: when it
-//! reopens a connection, or when the endpoint closes. So the traffic to a peer is cut into
-//! epochs. A `Checkpoint` frame ends one and counts its writes; the peer answers `Confirm` when
-//! they have all arrived. That tells a closing sender that its messages are safe, and the peer
+//! A send completes when the provider has its bytes, and tcp can still lose those: when it reopens
+//! a connection, or when the endpoint closes. So the traffic to a peer is cut into epochs. A
+//! `Checkpoint` frame ends an epoch and counts its writes; the peer answers `Confirm` when they
+//! have all arrived. That tells a closing sender that its messages are safe. It also shows the peer
 //! that a write is lost, however many later ones arrive.
 //!
 //! One checkpoint is under way at a time, so one bit of CQ data tells a write's epoch.
@@ -19,20 +19,20 @@ enum Stage {
     Idle,
     /// The previous epoch has ended, and some of its writes have not completed here.
     Draining,
-    /// The checkpoint of the previous epoch is out.
+    /// The checkpoint of the previous epoch has been queued or sent, and awaits its `Confirm`.
     Asking,
 }
 
 /// Our traffic to the peer.
 pub(super) struct Outgoing {
-    /// Counted from 1.
+    /// The current epoch, counted from 1.
     epoch: u64,
     /// Whether a message has gone out in the current epoch.
     used: bool,
     /// Whether the current epoch should end as soon as it can.
     should_end: bool,
     stage: Stage,
-    /// Writes with CQ data, by the parity of their epoch.
+    /// How many writes with CQ data were posted, and have completed, by the parity of their epoch.
     posted: [u64; 2],
     completed: [u64; 2],
 }
@@ -78,7 +78,7 @@ impl Outgoing {
         self.posted[parity(self.epoch)] += 1;
     }
 
-    /// Returns whether [`Outgoing::poll`] may have news.
+    /// Counts a completed write. Returns whether [`Outgoing::poll`] may now have a checkpoint.
     #[inline]
     pub fn handle_write_completed(&mut self, parity: usize) -> bool {
         self.completed[parity] += 1;
@@ -121,19 +121,20 @@ pub(super) struct Incoming {
     /// How many checkpoints we have confirmed.
     confirmed: u64,
     arrived: [u64; 2],
-    /// The writes that the open checkpoint counts, and when the last of them, or it, arrived.
+    /// While a checkpoint awaits writes: how many it counts, and when the checkpoint or the latest
+    /// of those writes arrived.
     awaited: Option<(u64, Duration)>,
 }
 
 impl Incoming {
-    /// Returns whether to send `Confirm`.
+    /// Counts a write that has arrived. Returns whether to send `Confirm`.
     #[inline]
     pub fn handle_write(&mut self, parity: usize, now: Duration) -> bool {
         self.arrived[parity] += 1;
         self.awaited.is_some() && parity == self.awaited_parity() && self.handle_progress(now)
     }
 
-    /// Returns whether to send `Confirm`.
+    /// Handles a `Checkpoint` frame. Returns whether to send `Confirm`.
     pub fn handle_checkpoint(
         &mut self,
         frame: Checkpoint,
@@ -160,7 +161,8 @@ impl Incoming {
         missing.is_none()
     }
 
-    /// Since when writes that have completed at the peer are missing, with none arriving.
+    /// If writes that a checkpoint counts are missing: when that checkpoint, or the latest of its
+    /// writes, arrived.
     pub fn missing_since(&self) -> Option<Duration> {
         self.awaited.map(|(_, since)| since)
     }

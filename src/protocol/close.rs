@@ -1,5 +1,5 @@
-//! Closing a channel, a registration or the engine: what starts it, and how long it is worth
-//! waiting for. docs/architecture.md has the state diagram.
+//! Closing a channel, a region or the engine: what starts it, and how long it is worth waiting for.
+//! docs/architecture.md has the state diagram.
 
 use super::common::Common;
 use super::frame::Reason;
@@ -9,11 +9,11 @@ use super::peers::Peers;
 use super::regions::{RegionId, RegionIndex};
 use crate::error::{Error, ErrorKind};
 
-/// What something that is closing still waits for.
+/// Whether a close should go on waiting for a peer, and how patiently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Wait {
     Over,
-    /// A peer that shows life has yet to answer.
+    /// A peer that still shows signs of life has yet to answer.
     Brief,
     /// Completed sends are not known to have arrived, and nothing has gone wrong. Their peer may
     /// only be paused.
@@ -32,7 +32,8 @@ fn wait_for<R>(peer: &Peer<R>, is_patient: bool, common: &Common) -> Wait {
     }
 }
 
-/// Returns whether the close is an abort: a request was open, or a channel has failed.
+/// Starts to close a sender. Returns whether the close is an abort: a request was open, or a
+/// channel of the engine has failed or been aborted lately.
 pub(crate) fn close_sender<R>(peer: &mut Peer<R>, id: SenderId, common: &mut Common) -> bool {
     (peer.channels).change_sender(
         id.entry,
@@ -93,8 +94,9 @@ pub(crate) fn sender_wait<R>(
     }
 }
 
-/// Asks one more peer to confirm what it was sent, and returns it. A program that closes one
-/// sender is likely to close the rest, which then need not wait for their peers in turn.
+/// Asks one more peer to confirm what it was sent, and returns that peer. A program that closes one
+/// sender is likely to close the rest. If all peers are asked at once, those closes need not wait
+/// for their peers one after another.
 pub(crate) fn ask_next_to_confirm<R>(peers: &mut Peers<R>, common: &mut Common) -> Option<PeerId> {
     let id = common.unconfirmed.pop()?;
     if let Some(peer) = peers.table.get_mut(id) {
@@ -110,7 +112,7 @@ pub(crate) fn ask_next_to_confirm<R>(peers: &mut Peers<R>, common: &mut Common) 
 #[derive(Default)]
 pub(crate) struct Users {
     senders: Vec<SenderId>,
-    /// Each with the number of its buffers there.
+    /// Each receiver, with the number of its buffers in the region.
     receivers: Vec<(ReceiverId, usize)>,
 }
 
@@ -144,7 +146,8 @@ impl Users {
         senders.chain(self.receivers.iter().map(|(id, _)| id.peer))
     }
 
-    /// Whether the region's only uses are advertised buffers, which closing its key ends.
+    /// Whether the region's only uses are advertised buffers, which closing the region's key puts
+    /// out of the peers' reach.
     pub fn only_advertise(&self, region: RegionId, common: &Common) -> bool {
         let buffers = self.receivers.iter().map(|&(_, buffers)| buffers);
         buffers.sum::<usize>() == common.regions.uses(region)
@@ -180,7 +183,8 @@ impl Users {
         }
     }
 
-    /// Lets go of the buffers in a region that their peers, which are over, cannot reach.
+    /// Lets go of the advertised buffers in `region`. Their peers must have been lost or have said
+    /// goodbye, and be unable to reach the region.
     pub fn fence<R>(&self, region: RegionId, peers: &mut Peers<R>, common: &mut Common) {
         for (id, _) in &self.receivers {
             let peer = &mut peers.table[id.peer];
@@ -217,7 +221,8 @@ impl Shutdown {
         Self { awaited, is_abort }
     }
 
-    /// All peers are answering at once, so it is enough to look at one.
+    /// Tells whether the shutdown should go on waiting. All peers were asked at once, so it is
+    /// enough to wait for one of them at a time.
     pub fn wait<R>(&mut self, peers: &Peers<R>, common: &Common) -> Wait {
         while let Some(&id) = self.awaited.last() {
             let wait = peers.table.get(id).map(|peer| {
@@ -249,7 +254,7 @@ fn has_unconfirmed<R>(peer: &Peer<R>) -> bool {
         && senders.any(|sender| sender.awaits_confirmation(&peer.outbox))
 }
 
-/// Warns, once for each peer, that a close did not wait for its confirmation.
+/// Warns, once for each peer, that a close has ended without that peer's confirmation.
 pub(crate) fn warn_unconfirmed<R>(peer: &mut Peer<R>, common: &mut Common) {
     if !std::mem::replace(&mut peer.channels.was_warned_of, true) {
         let name = &peer.outbox.terms.name;

@@ -14,11 +14,12 @@ use super::tokens::Tokens;
 use crate::error::Error;
 use crate::stats::{EngineStats, Profile};
 
-/// Closes that follow an error this soon are taken to be its result. A server that lost a client
-/// long ago still closes in order.
+/// A close that follows an error this soon is taken to be the error's result, and so an abort. A
+/// server that lost a client long ago still closes in order.
 const ABORT_MEMORY: Duration = Duration::from_secs(60);
 
-/// What the engine deals with at the end of a call: a line for the log, or news for those who wait.
+/// What the engine deals with at the end of a call: a line for the log, or a change that callers
+/// may be waiting for.
 pub(crate) enum Notice {
     Warning(Error),
     Detail(Error),
@@ -28,24 +29,25 @@ pub(crate) enum Notice {
 pub(crate) struct Common {
     pub local: Local,
     pub regions: Regions,
-    /// For eager messages that come before their receive, or in fragments.
+    /// Spare vectors, for eager messages that come before their buffer, or in fragments.
     pub spare_payloads: Spares,
-    /// For packets that come before their turn.
+    /// Spare vectors, for packets that come out of order.
     pub spare_packets: Spares,
     /// Packet counters, and the totals of channels that are gone.
     pub stats: EngineStats,
-    /// For the engine, at the end of the call.
+    /// What the engine must log, or wake callers for, at the end of the call.
     pub notices: Vec<Notice>,
-    /// The sum of all ticks. Pauses of our own process are left out.
+    /// The engine's coarse clock: the sum of all ticks. Pauses of our own process are left out.
     pub now: Duration,
     pub profile: Option<Box<Profile>>,
     /// A finer time than `now`, which only the profile needs.
     pub profile_time: Duration,
     /// When a channel last ended with requests open, or in an error.
     pub(super) last_abort: Option<Duration>,
-    /// Why no new channel can be made.
+    /// `Some` once the engine is closing, with the error that refuses new channels.
     pub(super) closed: Option<Error>,
-    /// A limit of this process that is reached just now, for the errors that it may explain.
+    /// A resource limit that this process is at just now. The error for a lost peer mentions the
+    /// limit, which may be the real cause.
     pub local_fault: Option<Error>,
     pub listeners: Listeners,
     /// How many peers the engine has.
@@ -55,7 +57,7 @@ pub(crate) struct Common {
     pub(super) posted_buffers: usize,
     /// When each peer's timers are due, with the bits of its id. Stale entries are skipped.
     pub(super) timers: BinaryHeap<Reverse<(Duration, u64)>>,
-    /// The peers that were sent messages since a closing sender last asked for confirmations.
+    /// The peers that were sent messages since a closing sender last asked them for confirmation.
     pub(super) unconfirmed: Vec<PeerId>,
     /// The receivers that have put off an advertisement, the oldest first.
     pub put_off: VecDeque<ReceiverId>,
@@ -86,7 +88,8 @@ impl Common {
         }
     }
 
-    /// Refuses new channels from now on. Returns the first error that was given for that.
+    /// Refuses new channels from now on. Returns the error of the first call, which is the one
+    /// kept.
     pub fn close(&mut self, error: &Error) -> Error {
         self.note_change(Place::Engine);
         self.closed.get_or_insert_with(|| error.clone()).clone()
@@ -97,7 +100,8 @@ impl Common {
         self.closed.clone().map_or(Ok(()), Err)
     }
 
-    /// `nonce` must be random: it keeps the holder of one handle from other listeners.
+    /// Opens a listener. `nonce` must be random, so that the holder of one handle cannot connect to
+    /// other listeners.
     pub fn listen(&mut self, nonce: u64) -> crate::Result<(ListenerId, Handle)> {
         self.check_open()?;
         let id = self.listeners.open(nonce);
@@ -109,8 +113,8 @@ impl Common {
         (self.last_abort).is_some_and(|time| self.now - time < ABORT_MEMORY)
     }
 
-    /// Whether the usual send may poll for an advertisement. Not where a poll is a system call, and
-    /// not for a profile, which needs the time of each poll.
+    /// Whether the usual send, in `at_once.rs`, may poll for an advertisement. It may not where a
+    /// poll is a system call, nor with a profile, which needs the time of each poll.
     #[inline]
     pub fn polls_at_once(&self) -> bool {
         !self.local.gathers && self.profile.is_none()
@@ -120,7 +124,7 @@ impl Common {
         (self.timers.peek()).is_some_and(|&Reverse((time, _))| time <= self.now)
     }
 
-    /// Notes a send in the profile, if there is one.
+    /// Counts a send in the profile, if there is one.
     #[inline(always)]
     pub fn count_send(&mut self, len: usize) {
         if let Some(profile) = &mut self.profile {
@@ -128,7 +132,7 @@ impl Common {
         }
     }
 
-    /// The same for a packet that the provider has taken.
+    /// Counts a packet that the provider has taken in the profile, if there is one.
     #[inline(always)]
     pub fn count_packet(&mut self, rail: usize, len: usize) {
         if let Some(profile) = &mut self.profile {
@@ -136,7 +140,7 @@ impl Common {
         }
     }
 
-    /// The same for a write.
+    /// Counts a write that the provider has taken in the profile, if there is one.
     #[inline(always)]
     pub fn count_write(&mut self, rail: usize, len: usize) {
         if let Some(profile) = &mut self.profile {
@@ -160,7 +164,7 @@ impl Common {
         self.notices.push(Notice::Warning(error.clone()));
     }
 
-    /// Counts something from the wire that could not be used.
+    /// Counts a packet, frame or write from the wire that could not be used.
     pub fn count_dropped(&mut self) {
         self.stats.packets_dropped += 1;
     }

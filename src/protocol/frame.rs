@@ -20,7 +20,7 @@ pub(super) mod kind {
     pub const DONE: u8 = 5;
     /// [`Finish`](super::Finish).
     pub const FINISH: u8 = 6;
-    /// A buffer's number: the sender has dropped its advertisement, unused.
+    /// The body is a buffer's number. The sender has dropped that buffer's advertisement, unused.
     pub const CANCELLED: u8 = 7;
 
     // To a sender.
@@ -34,7 +34,7 @@ pub(super) mod kind {
     pub const REJECT: u8 = 11;
     /// [`Reason`](super::Reason): write no more, and answer with `Finish`.
     pub const REVOKE: u8 = 12;
-    /// A buffer's number: drop its advertisement, if that is still unused.
+    /// The body is a buffer's number. Drop that buffer's advertisement, if no send has used it.
     pub const CANCEL: u8 = 13;
     /// Empty: from now on, send `Reserve` for each send that waits for a buffer.
     pub const ANNOUNCE: u8 = 14;
@@ -48,7 +48,8 @@ pub(super) mod kind {
     pub const CHECKPOINT: u8 = 17;
     /// Empty: all that the last checkpoint covers has arrived.
     pub const CONFIRM: u8 = 18;
-    /// Empty: the engine is closing, or has heard that its peer is. Nothing follows an answer.
+    /// Empty: the engine is closing, or answers its peer's goodbye. No frame follows such an
+    /// answer.
     pub const GOODBYE: u8 = 19;
 }
 
@@ -70,7 +71,7 @@ wire_structs! {
     /// Grants a channel.
     Accept {
         receiver: U64,
-        /// The limit in force.
+        /// The eager limit in force.
         limit: U32,
         credits: U32,
     }
@@ -81,8 +82,8 @@ wire_structs! {
         from: U64,
     }
 
-    /// Holds the place of a rendezvous send that waits for its buffer: because an eager send
-    /// overtakes it, or because the receiver has asked to be told.
+    /// Holds the place of a rendezvous send that waits for its buffer. It is sent when an eager
+    /// send overtakes that send, or when the receiver has asked with `Announce`.
     Reserve {
         claim: Claim,
         len: U64,
@@ -91,7 +92,7 @@ wire_structs! {
     /// Starts an eager message.
     Eager {
         claim: Claim,
-        /// Of the whole message. What this frame lacks follows in fragments.
+        /// The length of the whole message. The bytes that this frame lacks follow in fragments.
         len: U32,
     }
 
@@ -99,7 +100,7 @@ wire_structs! {
     Advert {
         /// Buffers are numbered in posting order.
         number: U64,
-        /// How many eager messages had arrived by then.
+        /// How many eager messages had arrived when the advertisement was made.
         eager_seen: U64,
         capacity: U64,
         tag: U32,
@@ -114,10 +115,11 @@ wire_structs! {
         key: U64,
     }
 
-    /// Running totals of eager messages.
+    /// Gives credits back, as running totals of eager messages: those that have arrived (`seen`),
+    /// and those that have reached a buffer (`consumed`).
     Credit {
         seen: U64,
-        /// Those that have left the receiver's memory.
+        /// The receiver no longer holds these messages, so their credits are free.
         consumed: U64,
     }
 
@@ -256,7 +258,7 @@ pub(super) fn take_whole_eager(frames: &[u8]) -> Option<(u64, WholeEager<'_>, &[
 }
 
 /// Writes the start of a frame into `room`: the header, and the fixed part of a body that has
-/// `payload_len` more bytes. Returns where those go.
+/// `payload_len` more bytes. Returns the offset in `room` at which those bytes go.
 #[inline]
 pub(super) fn write_start<T: IntoBytes + Immutable>(
     room: &mut [u8],

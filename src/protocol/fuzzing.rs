@@ -32,7 +32,7 @@ const STEP_LEN: usize = 4;
 #[derive(Clone)]
 enum Transit {
     Packet(Vec<u8>),
-    /// The CQ data and the length.
+    /// A write's CQ data and length.
     Write(u32, usize),
 }
 
@@ -45,10 +45,10 @@ struct Victim {
     senders: Vec<SenderId>,
     receivers: Vec<ReceiverId>,
     sends: Vec<(SenderId, RequestIndex)>,
-    /// Each with the capacity of its buffer.
+    /// Each receive, with the capacity of its buffer.
     receives: Vec<(ReceiverId, RequestIndex, usize)>,
     wire: VecDeque<Transit>,
-    /// A bit for each kind of frame that has reached the open peer, and how many have in all.
+    /// A bit for each kind of frame that has reached the open peer, and the number of such frames.
     kinds_seen: u32,
     frames_seen: usize,
 }
@@ -227,7 +227,8 @@ impl Victim {
         }
     }
 
-    /// A span, its tag and its channel. Sizes lie on both sides of the limit, and of a packet.
+    /// Picks a span, its tag and its channel. Sizes lie on both sides of the eager limit, and of
+    /// the packet size.
     fn choose(&self, flags: u8, size: u8) -> (Span, u32, usize) {
         let range = Range {
             region: self.regions[usize::from(flags.is_multiple_of(8))],
@@ -306,7 +307,8 @@ impl Victim {
         }
     }
 
-    /// Most steps do no harm, so that the harm that is done meets a protocol in mid-traffic.
+    /// Plays one step. Most steps are ordinary traffic, so that a damaged packet or write meets a
+    /// protocol that is in mid-traffic.
     fn step(&mut self, [action, arguments @ ..]: [u8; STEP_LEN]) {
         match action {
             0..70 => self.send(arguments),
@@ -326,7 +328,8 @@ impl Victim {
         }
     }
 
-    /// Whatever has happened, the end of every peer ends every request and frees its memory.
+    /// Ends every peer, and checks that this ends every request and lets go of every region,
+    /// whatever the script did.
     fn finish(&mut self) {
         for peer in self.peers.table.values_mut() {
             peer.fail(&ended(), &mut self.common);
@@ -393,7 +396,7 @@ fn play(script: &[u8]) -> Victim {
     victim
 }
 
-/// Runs a script. Any bytes are one.
+/// Runs a script. Any bytes are a valid script.
 #[cfg(fuzzing)]
 pub fn fuzz_packets(script: &[u8]) {
     play(script);

@@ -10,10 +10,11 @@ use super::local::Local;
 use super::wire::{Address, Identity, WIRE_VERSION, wire_structs};
 use crate::error::{Error, ErrorKind, Result};
 
-/// With the version after it, this keeps its place in every wire version.
+/// The magic, and the version after it, keep their place in every wire version.
 const MAGIC: [u8; 4] = *b"FABW";
 
-/// A handle has room only for a hash of its provider's name. These names can be told from that.
+/// A handle has room only for a hash of its provider's name. An error message finds the name by
+/// hashing each of these.
 const KNOWN_PROVIDERS: &str = "efa efa-direct cxi verbs;ofi_rxm verbs;ofi_rxd tcp tcp;ofi_rxm net \
                                net;ofi_rxm shm sockets udp;ofi_rxd psm2 psm3 opx ucx";
 

@@ -46,8 +46,8 @@ impl<K> std::fmt::Debug for ChannelId<K> {
     }
 }
 
-/// Either end of a channel, by indices alone, so that comparing two takes one instruction. The
-/// indices may have been reused since.
+/// Either end of a channel, by indices alone, so that comparing two takes one instruction. There is
+/// no generation, so the indices may name a later channel by now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct AnyChannel(u64);
 
@@ -76,7 +76,7 @@ impl AnyChannel {
     }
 }
 
-/// What a caller can wait at.
+/// Where a caller can wait for a change.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Place {
     Sender(SenderId),
@@ -86,7 +86,7 @@ pub(crate) enum Place {
     Engine,
 }
 
-/// Who still has an interest in a channel, and how far it has come on its way to being freed.
+/// Who still has an interest in a channel, and how near the channel is to being freed.
 #[derive(Default)]
 pub(crate) struct Life {
     /// How many sleeping callers and abandoned buffers follow the channel. While there are any,
@@ -94,6 +94,6 @@ pub(crate) struct Life {
     pub followers: usize,
     /// Whether the channel has been counted as settled.
     pub(super) has_settled: bool,
-    /// Whether the caller has let go of it, and of its requests.
+    /// Whether the caller has let go of the channel, and of its requests.
     pub(super) is_forgotten: bool,
 }

@@ -15,10 +15,11 @@ use super::wire::Identity;
 use crate::stats::open::{Direction, OpenRequest, PeerName, WaitsFor, millis};
 use crate::stats::{ChannelStats, Traffic};
 
-/// The work of one slice, where looking at a request or a channel counts 1.
+/// How much work one slice of a walk does, where looking at a request or a channel counts 1.
 const SLICE: usize = 128;
 
-/// A request's [note](Request::note) is its stamp in milliseconds, above these bits.
+/// A request's [note](Request::note) holds these flags and, above them, the time in milliseconds at
+/// which a walk first saw the request.
 const IS_STAMPED: u64 = 1;
 const WAS_REPORTED: u64 = 2;
 const FLAG_BITS: u32 = 2;
@@ -81,7 +82,7 @@ impl<'a> Sighting<'a> {
         }
     }
 
-    /// Returns true the first time for each request.
+    /// Marks the request as warned of. Returns true the first time for each request.
     pub fn mark_reported(&self) -> bool {
         let request = self.owner.requests().get(self.index);
         let note = request.note();
@@ -89,7 +90,8 @@ impl<'a> Sighting<'a> {
         note & WAS_REPORTED == 0
     }
 
-    /// Everything but the peer. It searches the channel's queues.
+    /// Describes the request, except for its peer. This searches the channel's queues, so it is
+    /// slow.
     pub fn describe(&self) -> OpenRequest {
         OpenRequest {
             age_millis: millis(self.age),
@@ -98,24 +100,27 @@ impl<'a> Sighting<'a> {
     }
 }
 
-/// What a walk is for. A method that returns a number tells how much work it has done.
+/// What a walk shows peers, channels and requests to. A method that returns a number tells how much
+/// work it has done, in the units of [`SLICE`].
 pub(crate) trait Visitor<R> {
-    /// The next channels and requests are this peer's. With `None`, they are the flushes.
+    /// The channels and requests that follow are this peer's. With `None`, the engine's flushes
+    /// follow.
     fn begin(&mut self, peer: Option<&Peer<R>>);
     fn channel(&mut self, _: Direction, _: ChannelStats) {}
     fn request(&mut self, sighting: Sighting<'_>) -> usize;
-    /// Not called for a peer that was freed between two slices.
+    /// The peer, or the flushes, have been shown in full. Not called for a peer that was freed
+    /// between two slices.
     fn end(&mut self, peer: Option<&Peer<R>>) -> usize;
 }
 
 /// Where a walk has got to.
 #[derive(Default)]
 pub(crate) struct Walk {
-    /// The index of a peer. The flushes follow the last.
+    /// The index of the current peer. The flushes come after the last peer.
     position: u32,
-    /// Whose channels the visitor is being shown.
+    /// What [`Visitor::begin`] was last called for: a peer, or `Some(None)` for the flushes.
     begun: Option<Option<PeerId>>,
-    /// Twice the index of a sender, or one more for a receiver.
+    /// The current channel: twice its index for a sender, and one more than that for a receiver.
     channel: u32,
     request: usize,
 }
@@ -243,14 +248,14 @@ impl<R> Peer<R> {
 }
 
 impl<R> Peers<R> {
-    /// What a send is and waits for, unless it has ended.
+    /// Says what a send is and what it waits for. `None` if the send has ended.
     pub fn explain_send(&self, id: SenderId, request: &Request, now: Duration) -> Option<String> {
         let peer = self.table.get(id.peer)?;
         let owner = Owner::Sender(peer.channels.senders.get(id.entry)?);
         peer.explain(owner, request, now)
     }
 
-    /// The same for a receive.
+    /// Like [`Peers::explain_send`], for a receive.
     pub fn explain_receive(
         &self,
         id: ReceiverId,

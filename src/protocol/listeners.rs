@@ -11,7 +11,8 @@ pub(crate) type ListenerId = Id<ListenerKey>;
 
 struct Listener {
     nonce: u64,
-    /// Channels that are open already, so that neither side waits for the other's calls.
+    /// The channels that wait to be accepted. They are open already, so that neither side waits for
+    /// the other's calls.
     backlog: VecDeque<ReceiverId>,
 }
 
@@ -46,7 +47,7 @@ impl Listeners {
         self.0[id].backlog.pop_front()
     }
 
-    /// Returns the channels that were never accepted.
+    /// Closes a listener, and returns the channels that were never accepted.
     pub fn close(&mut self, id: ListenerId) -> VecDeque<ReceiverId> {
         self.0.remove(id).map(|it| it.backlog).unwrap_or_default()
     }

@@ -1,5 +1,5 @@
-//! Heartbeats and the peer timeout, for each rail to one peer. Providers do not report a dead
-//! peer reliably, so silence has to.
+//! Heartbeats and the peer timeout, for each rail to one peer. Providers do not report a dead peer
+//! reliably, so a dead peer is found by its silence.
 //!
 //! All times are readings of the engine's coarse clock.
 
@@ -10,16 +10,16 @@ use super::limits::MAX_RAILS;
 /// The heartbeat interval of an engine with few peers.
 const USUAL_INTERVAL: Duration = Duration::from_millis(500);
 
-/// An engine with many peers asks each for an interval of this much for every peer, up to
-/// [`LONGEST_INTERVAL`], so that its heartbeats cost a small, fixed share of a core.
+/// An engine with many peers asks them for a longer interval: this much times the number of peers,
+/// up to [`LONGEST_INTERVAL`]. So its heartbeats cost a small, fixed share of a core.
 const INTERVAL_PER_PEER: Duration = Duration::from_millis(8);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(3750);
 
 /// At least this many heartbeats fit the shorter of the two sides' timeouts.
 const BEATS_PER_TIMEOUT: u32 = 8;
 
-/// A rail is probed when its heartbeat is this late, or when it has refused posts and been
-/// silent for this long.
+/// A rail becomes suspect, and is probed, when its heartbeat is this late. So does a silent rail on
+/// which the provider has refused our posts for this long.
 const SUSPICION: Duration = Duration::from_millis(100);
 
 /// An abort does not wait for a peer whose heartbeat is this late.
@@ -48,8 +48,8 @@ pub(crate) struct Liveness {
     timeout: Option<Duration>,
     /// The longest interval that suits both sides' timeouts.
     longest_interval: Duration,
-    /// The heartbeat interval. It only grows, and only once the peer has been told, so
-    /// neither side expects too much.
+    /// The heartbeat interval. It only grows, and only once the peer has been told, so neither side
+    /// expects heartbeats more often than the other sends them.
     interval: Duration,
     rails: [Rail; MAX_RAILS],
     rail_count: usize,
@@ -98,7 +98,7 @@ impl Liveness {
         (INTERVAL_PER_PEER * peers as u32).clamp(self.interval, self.longest_interval)
     }
 
-    /// Takes an interval that either side has put in a heartbeat.
+    /// Adopts the interval that either side has asked for in a heartbeat, if that is longer.
     pub fn agree_on_interval(&mut self, interval: Duration) {
         self.interval = interval.clamp(self.interval, self.longest_interval);
     }
@@ -108,24 +108,26 @@ impl Liveness {
         self.rails[rail % MAX_RAILS].heard = now;
     }
 
-    /// The provider has taken something that the peer will notice.
+    /// The provider has taken something that the peer will see as a sign of life: a packet, or a
+    /// write with CQ data.
     #[inline]
     pub fn handle_sent(&mut self, rail: usize, now: Duration) {
         let rail = &mut self.rails[rail % MAX_RAILS];
         (rail.sent, rail.refusing_since) = (now, None);
     }
 
-    /// The provider has taken a write that the peer will not notice.
+    /// The provider has taken a write without CQ data, which the peer will not notice.
     pub fn handle_taken(&mut self, rail: usize) {
         self.rails[rail].refusing_since = None;
     }
 
-    /// Returns when the rail becomes suspect if it goes on refusing.
+    /// The provider has refused a post. Returns when the rail becomes suspect if the refusals go
+    /// on.
     pub fn handle_refused(&mut self, rail: usize, now: Duration) -> Duration {
         *self.rails[rail].refusing_since.get_or_insert(now) + SUSPICION
     }
 
-    /// How long the provider has taken no post on `rail`, once that is suspicious.
+    /// How long the provider has refused every post on `rail`. `None` until that is [`SUSPICION`].
     pub fn refusing_for(&self, rail: usize, now: Duration) -> Option<Duration> {
         let time = now.checked_sub(self.rails[rail].refusing_since?)?;
         (time >= SUSPICION).then_some(time)
@@ -161,7 +163,7 @@ impl Liveness {
         refusing.map_or(late, |refusing| refusing.min(late))
     }
 
-    /// How long the rail has been due for a probe, if it is.
+    /// How long the rail has been suspect, and so due for a probe. `None` if it is not suspect.
     pub fn suspect_for(&self, rail: usize, now: Duration) -> Option<Duration> {
         now.checked_sub(self.suspect_at(&self.rails[rail]))
     }
@@ -174,8 +176,9 @@ impl Liveness {
         })
     }
 
-    /// When each thing that can time out does so. A longer interval than the usual is added, so
-    /// that a peer may pause for as long whatever the interval.
+    /// The deadline of each rail's silence, with that rail, and of each missing packet or write.
+    /// What the interval has beyond the usual one is added to the timeout, so that a peer may pause
+    /// equally long at any interval.
     fn deadlines(
         &self,
         writes_missing_since: Option<Duration>,
@@ -185,7 +188,7 @@ impl Liveness {
             let rails = self.rails().iter().enumerate();
             let silences =
                 rails.map(move |(n, rail)| (rail.heard.saturating_add(allowed), Some(n)));
-            // A loss comes to light up to an interval after it has happened.
+            // A lost packet or write comes to light up to an interval after it was lost.
             let losses = self.gap.map(|(_, since)| since).into_iter();
             let losses = losses.chain(writes_missing_since);
             let allowed = timeout - self.interval;
@@ -201,7 +204,8 @@ impl Liveness {
         let timeout = self.timeout?;
         let mut deadlines = self.deadlines(writes_missing_since);
         let (_, rail) = deadlines.find(|&(deadline, _)| now >= deadline)?;
-        // What is missing may lie on a dead rail, and is then best named by that rail.
+        // A packet or a write may be missing because a rail is dead. The error then names that
+        // rail.
         let is_quiet = |&rail: &usize| now - self.rails[rail].heard > timeout / 2;
         let why = match rail.or((0..self.rail_count).find(is_quiet)) {
             Some(_) if self.silence(now) > timeout / 2 => Timeout::Silent,

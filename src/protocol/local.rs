@@ -8,7 +8,7 @@ use super::limits::MAX_RAILS;
 use super::wire::{Address, Identity};
 
 pub(crate) struct Local {
-    /// Random. Only those who were given a handle know it.
+    /// The engine's id. It is random, so only those who were given a handle know it.
     pub engine: u64,
     /// Random. The engine's nonces and tokens start from here, so they differ from those of an
     /// engine that had its address before.
@@ -24,8 +24,8 @@ pub(crate) struct Local {
     pub packet_size: usize,
     /// How many unacknowledged packets one peer may have on the way here.
     pub window: u32,
-    /// Whether a post costs so much, as a system call does, that frames should wait to share a
-    /// packet and buffers be advertised only on demand. False on a NIC.
+    /// Whether a post costs so much, as a system call does, that frames should be gathered into one
+    /// packet, and buffers advertised only on demand. True on tcp and shm, and false on a NIC.
     pub gathers: bool,
     /// Whether the caller tests every request soon after making it, as NCCL does, so that even a
     /// lone request may be gathered.
@@ -53,7 +53,7 @@ impl Local {
 pub(crate) struct WriteLimits {
     /// The longest write.
     pub longest: usize,
-    /// The longest write that may carry remote CQ data. 0 where there is none.
+    /// The longest write that may carry remote CQ data. 0 if the provider has no usable CQ data.
     pub longest_signalled: usize,
     /// How many messages may share a write.
     pub messages: usize,

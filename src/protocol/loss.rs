@@ -25,7 +25,7 @@ pub(crate) enum Loss<'a> {
     Unanswered(&'a str),
 }
 
-/// What the messages say of the peer and of the way to it.
+/// What the error messages say of the peer, and of the network path to it.
 pub(super) struct Circumstances<'a> {
     pub name: &'a str,
     pub has_answered: bool,

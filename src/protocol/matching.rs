@@ -19,10 +19,11 @@ pub(super) struct Waiting {
     pub request: RequestIndex,
     pub source: Span,
     pub tag: u32,
-    /// How many eager messages came before its `Reserve` frame, if it has had one. If not, all
-    /// eager messages with its tag are older than it.
+    /// `Some` once a `Reserve` frame was queued for the send, with the number of eager messages
+    /// before that frame. With `None`, every eager message with the send's tag is older than the
+    /// send.
     pub reserved_after: Option<u64>,
-    /// For the profile.
+    /// When the send began to wait, for the profile.
     pub since: Duration,
 }
 
@@ -34,7 +35,7 @@ pub(super) struct Offer {
 }
 
 impl Offer {
-    /// What an eager message that takes the buffer says.
+    /// The claim by which an eager message takes this buffer.
     #[inline(always)]
     pub fn claim(&self) -> Claim {
         let (tag, from) = (self.advert.tag, self.advert.number);
@@ -55,11 +56,13 @@ pub(super) struct Matcher {
     waiting: VecDeque<Waiting>,
     /// Advertisements that no send has used. None shares a tag with a waiting send.
     offers: Queue<Offer>,
-    /// Eager messages that may yet meet an advertisement which is on its way here.
+    /// Eager messages that left without an offer, and so may have crossed an advertisement that is
+    /// on its way here.
     crossing: VecDeque<Run>,
-    /// More of those, kept apart while only new messages join them.
+    /// The newest run of such messages. It is kept out of `crossing` so that the usual send only
+    /// has to extend it.
     newest_run: Run,
-    /// The number after that of the last buffer advertised.
+    /// One more than the number of the last buffer whose advertisement has arrived.
     horizon: u64,
 }
 
@@ -96,14 +99,14 @@ impl Matcher {
         self.waiting.pop_front()
     }
 
-    /// The advertisement that has waited longest.
+    /// The oldest offer that no send has used.
     #[inline(always)]
     pub fn oldest_offer(&self) -> Option<&Offer> {
         self.offers.first()
     }
 
-    /// Gives the claim of the eager message with this `number`: the buffer on offer, or else the
-    /// first that is not advertised yet.
+    /// Gives the claim of the eager message with this `number`. The message claims the buffer on
+    /// offer for its tag, or else the first buffer whose advertisement has not arrived yet.
     pub fn claim(&mut self, tag: u32, number: u64) -> Claim {
         if let Some((position, offer)) = self.find_offer(tag) {
             let claim = offer.claim();
@@ -121,7 +124,8 @@ impl Matcher {
         (self.newest_run.tag, self.newest_run.end) == (tag, number)
     }
 
-    /// Gives the claim of a message that meets no offer, and [continues](Self::continues_run).
+    /// Gives the claim of an eager message that meets no offer, and that [continues the newest
+    /// run](Self::continues_run).
     #[inline(always)]
     pub fn extend_run(&mut self) -> Claim {
         self.newest_run.end += 1;
@@ -146,8 +150,8 @@ impl Matcher {
         Claim { tag, from }
     }
 
-    /// Keeps a place in the receiver's line for each waiting send that has none, or for those with
-    /// one `tag`. `number` is that of the next eager message.
+    /// Makes a `Reserve` frame for each waiting send that has had none, or only for those with
+    /// `tag`. `number` is that of the next eager message.
     pub fn reserve(&mut self, tag: Option<u32>, number: u64) -> impl Iterator<Item = Reserve> {
         let from = self.horizon.into();
         let sends = self.waiting.iter_mut().filter(move |send| {
@@ -167,7 +171,8 @@ impl Matcher {
         position.inspect(|&at| self.remove_offer(at)).is_some()
     }
 
-    /// Eager messages that the receiver has seen can cross no later advertisement.
+    /// Forgets the first `seen` eager messages. They have reached the receiver, so they can cross
+    /// no later advertisement.
     pub fn forget_crossing(&mut self, seen: u64) {
         self.start_run(self.newest_run.tag, self.newest_run.end);
         while let Some(run) = self.crossing.front_mut() {
@@ -203,8 +208,9 @@ impl Matcher {
         Ok(waiting.and_then(|position| take(&mut self.waiting, position)))
     }
 
-    /// Whether an eager message that is older than the `waiting` send takes the next buffer with
-    /// `tag`. If so, that message crosses no other.
+    /// Whether an eager message has crossed this advertisement: one with `tag` that the receiver
+    /// had not `seen`, and that is older than the `waiting` send. That message takes the buffer, so
+    /// it is removed from `crossing`.
     #[cold]
     #[inline(never)]
     fn was_crossed(&mut self, tag: u32, seen: u64, waiting: Option<usize>) -> bool {
@@ -224,7 +230,7 @@ impl Matcher {
         true
     }
 
-    /// Gives back the memory of a burst.
+    /// Frees the spare memory that a burst has left.
     pub fn shrink(&mut self) {
         self.waiting.shrink_to(16);
         self.offers.shrink();

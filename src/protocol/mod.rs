@@ -3,14 +3,16 @@
 //! Nothing here does I/O, reads a clock, logs, calls back or is `unsafe`. The state is
 //! [`Peers`], where each [`Peer`] owns its channels, and [`Common`], which they all share.
 //!
-//! The engine calls in this order:
+//! The engine calls the protocol in this order:
 //! 1. It gives input: a request to a channel, a packet or a write to [`Peers`], the end of an
 //!    operation to a peer's [`Channels`](channels::Channels), or [`Peer::handle_timer`].
 //! 2. It copies each [`Delivery`] that the input returned.
-//! 3. If that peer [has output](Peer::has_output), it posts the writes of the senders in
-//!    `outbox.writing`, then packets of control frames and of the senders in `outbox.packing`,
-//!    then [signals](Peer::signals_due). It reports each post that the provider takes.
-//! 4. It takes [`Common::notices`]: it wakes those who wait for a change, and logs, outside its lock.
+//! 3. If that peer [has output](Peer::has_output), the engine posts the writes of the senders in
+//!    `outbox.writing`, then packets of control frames and of the senders in `outbox.packing`, then
+//!    the hellos, heartbeats and aborts that [are due](Peer::signals_due). It reports each post
+//!    that the provider takes.
+//! 4. It takes [`Common::notices`]: outside its lock, it logs them and wakes the callers that wait
+//!    for a change.
 
 #![forbid(unsafe_code)]
 

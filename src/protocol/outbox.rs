@@ -18,10 +18,10 @@ pub(crate) struct Outbox {
     pub terms: Terms,
     /// Whole frames, encoded.
     control: Vec<u8>,
-    /// Whether `control` holds more than frames that can wait for the application's next call.
+    /// Whether `control` holds a frame that cannot wait for the application's next call.
     urgent: bool,
-    /// The senders with eager data, and those with writes. Each queue is served in turn, and
-    /// may name senders that have failed since.
+    /// The senders that have frames to put into packets, and those that have writes to post. Each
+    /// queue is served in turn, and may name senders that have failed since.
     pub packing: VecDeque<Id<SenderKey>>,
     pub writing: VecDeque<Id<SenderKey>>,
     pub(super) checkpoints: Outgoing,
@@ -53,7 +53,7 @@ impl Outbox {
         self.urgent
     }
 
-    /// Queues a control frame.
+    /// Queues a control frame, to go as soon as possible.
     pub fn push(&mut self, kind: u8, to: u64, body: &(impl IntoBytes + Immutable)) {
         self.push_lazily(kind, to, body);
         self.urgent = true;
@@ -66,7 +66,8 @@ impl Outbox {
         self.control.extend_from_slice(body.as_bytes());
     }
 
-    /// Like [`Outbox::push_lazily`], for the next bytes of a frame, which starts with its header.
+    /// Like [`Outbox::push_lazily`], for a frame that the caller encodes and adds in parts. The
+    /// first part starts with the frame's header.
     #[inline(always)]
     pub fn push_encoded(&mut self, part: &(impl IntoBytes + Immutable)) {
         self.control.extend_from_slice(part.as_bytes());
@@ -107,8 +108,8 @@ impl Outbox {
         len
     }
 
-    /// Notes that a sender has put a message on the wire. `epoch` is where that sender keeps the
-    /// epoch of its last one.
+    /// Notes that a sender has put a message on the wire. `epoch` is that sender's record of the
+    /// epoch of its last message, and is brought up to date.
     #[inline]
     pub fn note_message(&mut self, epoch: &mut u64, common: &mut Common) {
         if *epoch != self.checkpoints.epoch() {
@@ -149,7 +150,7 @@ impl Outbox {
         self.urgent = false;
     }
 
-    /// Gives back the memory of a burst.
+    /// Frees the spare memory that a burst has left.
     pub fn shrink(&mut self) {
         const KEPT_BYTES: usize = 4096;
         if self.control.is_empty() {

@@ -28,7 +28,8 @@ use super::wire::{Address, Header, Identity, WIRE_VERSION, kind};
 const FIRST_REPEAT: Duration = Duration::from_millis(100);
 const LONGEST_REPEAT: Duration = Duration::from_secs(4);
 
-/// A peer that has ended stays this long, so that forgetting its address cuts off no last packet.
+/// A peer that has ended is kept this long, so that removing its address from the provider does not
+/// cut off our last packet.
 const LINGER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,8 +39,8 @@ enum State {
     Answering,
     /// The peer's hello has yet to come.
     Opening,
-    /// Given up. The peer may live and have writes under way, so while it could reach our memory
-    /// we keep sending aborts: their fate is how we learn that it is gone.
+    /// We have lost the peer. It may still live and have writes under way, so while it could reach
+    /// our memory we keep sending it abort packets. How those fail can prove that it is gone.
     Failed,
     Ended,
 }
@@ -51,7 +52,7 @@ pub(crate) struct Arrival<'a> {
     pub payload: &'a [u8],
 }
 
-/// `R` is whatever the engine keeps for each peer.
+/// Another engine, as this engine knows it. `R` is whatever the engine keeps for each peer.
 pub(crate) struct Peer<R> {
     id: PeerId,
     state: State,
@@ -61,26 +62,29 @@ pub(crate) struct Peer<R> {
     pub liveness: Liveness,
     window: Window,
     incoming: Incoming,
-    /// What our packets start with, but for the numbers.
+    /// The header of our packets to the peer, except for the sequence number and the
+    /// acknowledgement.
     header: Header,
-    /// What the peer's packets must carry.
+    /// The nonce that we gave the peer, which its packets must carry.
     nonce: u64,
     engine: u64,
     identity: Identity,
-    /// One for each rail in use, with the text of those that the engine has described.
+    /// The peer's address on each rail in use, and the text of those that the engine has described.
     addresses: ArrayVec<Address, MAX_RAILS>,
     address_names: Vec<String>,
-    /// A bit for each rail on which a packet without frames is due.
+    /// A bit for each rail on which a signal is due: a hello, a heartbeat or an abort packet.
     signals: u8,
-    /// `Some` while a hello is due, with the nonce of the hello that it answers.
+    /// `Some` while our hello is due, with the nonce of the peer's hello that it answers, or 0.
     hello: Option<u64>,
-    /// When the hello or the abort is repeated, and the gap before that.
+    /// When the hello or the abort packet is next repeated, and the gap before that repeat.
     repeat: (Duration, Duration),
-    /// When the peer failed or ended, or a caller began to wait for proof of that.
+    /// When the peer was lost or ended, or when a caller last began to wait for proof that it is
+    /// gone.
     ended_at: Duration,
     /// When the timers run next.
     timer: Duration,
-    /// The packet numbers at the last run, by which an idle peer is known.
+    /// The next sequence numbers to send and to receive, as of the timers' last run. If they have
+    /// not moved since, the peer is idle.
     last_numbers: (u32, u32),
 }
 
@@ -138,7 +142,7 @@ impl<R> Peer<R> {
         &self.addresses
     }
 
-    /// Takes the next rail's address as a person would write it.
+    /// Stores the text of the next rail's address. The first rail's goes into the peer's name.
     pub fn name_address(&mut self, text: String) {
         if self.address_names.is_empty() {
             let Identity { pid, .. } = self.identity;
@@ -176,7 +180,8 @@ impl<R> Peer<R> {
         matches!(self.state, State::Open | State::Opening)
     }
 
-    /// Whether the peer has failed or said goodbye, and we have nothing but aborts left to say.
+    /// Whether the peer is lost or has said goodbye, and we have nothing but abort packets left to
+    /// send.
     pub fn is_over(&self) -> bool {
         matches!(self.state, State::Failed | State::Ended)
     }

@@ -1,4 +1,5 @@
-//! All peers of an engine: how one is met, and how packets and writes find theirs.
+//! All peers of an engine: the handshake with a new peer, and finding the peer of each packet and
+//! write.
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, VecDeque};
@@ -104,7 +105,8 @@ impl<R: Default> Peers<R> {
         Ok(id)
     }
 
-    /// Takes a packet that is the next of its peer. Returns the peer, and the frames to handle.
+    /// Accepts a packet of frames that is the next in its peer's sequence. Returns the peer, and
+    /// the frames for the caller to handle.
     #[inline(always)]
     pub fn handle_packet_in_order<'a>(
         &mut self,
@@ -117,7 +119,8 @@ impl<R: Default> Peers<R> {
         (peer.accept_in_order(header, rail, common)).then_some((peer, frames))
     }
 
-    /// Takes any other bytes at all. Returns the peer that they were from.
+    /// Handles any other packet, whatever its bytes. Returns the peer that sent it, unless the
+    /// packet is dropped.
     pub fn handle_other_packet(
         &mut self,
         packet: &[u8],
@@ -138,7 +141,7 @@ impl<R: Default> Peers<R> {
         self.table.get_mut(id?)
     }
 
-    /// When two engines greet each other at once, each takes the other's hello as its answer.
+    /// When two engines send hellos at once, each takes the other's hello as the answer to its own.
     fn handle_hello(
         &mut self,
         (header, body): (&Header, &[u8]),
@@ -153,7 +156,7 @@ impl<R: Default> Peers<R> {
         let known = (self.usable(engine)).map(|peer| (peer.id(), peer.is_opening(), peer.nonces()));
         let id = match known {
             Some((id, true, (ours, _))) => (reply_to == 0 || reply_to == ours).then_some(id)?,
-            // A repeat. If it asks for an answer, ours may have been lost.
+            // A repeated hello. If it is not itself an answer, our answer may have been lost.
             Some((id, _, (_, theirs))) if nonce == theirs => {
                 if reply_to == 0 {
                     self.table[id].queue_hello(nonce);
@@ -175,7 +178,8 @@ impl<R: Default> Peers<R> {
         Some(id)
     }
 
-    /// A write with CQ data has landed. Returns the peer that was told its buffer's token.
+    /// Handles a write with CQ data that has landed. Returns the peer to which the write's buffer
+    /// was advertised.
     #[inline(always)]
     pub fn handle_write(
         &mut self,

@@ -40,7 +40,7 @@ impl Buffer {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Claimed {
     No,
-    /// By a `Reserve` frame, for a rendezvous message.
+    /// A `Reserve` frame has claimed the buffer for a rendezvous message.
     Reserved,
     /// A write has filled the buffer ahead of the `Reserve` frame. The entry only keeps a place
     /// for that frame, and belongs to no request any more.
@@ -51,10 +51,10 @@ pub(super) enum Claimed {
 pub(super) struct Posted {
     /// The advertised ones come first.
     buffers: Queue<Buffer>,
-    /// How many at the back are not advertised.
+    /// How many buffers at the back are not advertised.
     unadvertised: usize,
     next_number: u64,
-    /// The tag of the newest buffer, and the number from which all have had that tag.
+    /// The tag of the newest buffer, and the number from which on all buffers have had that tag.
     run: (u32, u64),
 }
 
@@ -83,7 +83,7 @@ impl Posted {
         self.buffers.make_room();
     }
 
-    /// There must be room.
+    /// Adds a buffer at the back. There [must be room](Posted::has_room).
     #[inline(always)]
     pub fn push(
         &mut self,
@@ -121,9 +121,9 @@ impl Posted {
         Some(buffer)
     }
 
-    /// Whether the sender's next messages are sure to find advertised buffers, at least as many
-    /// as are not advertised. Enough buffers to fill one write are never kept from it, or a stream
-    /// would have only one write under way.
+    /// Whether the sender has enough offers to go on with: all buffers have one tag, and at least
+    /// half are advertised. False once enough buffers are unadvertised to fill one gathered write,
+    /// or a stream would have only one write under way.
     #[inline(always)]
     pub fn sender_has_enough(&self) -> bool {
         2 * self.unadvertised <= self.buffers.len()
@@ -175,7 +175,7 @@ impl Posted {
         self.unadvertised = self.iter().filter(|it| it.token.is_none()).count();
     }
 
-    /// Gives back the memory of a burst.
+    /// Frees the spare memory that a burst has left.
     pub fn shrink(&mut self) {
         self.buffers.shrink();
     }

@@ -1,4 +1,5 @@
-//! A queue whose elements are one slice. Its front costs a third of a `VecDeque`'s instructions.
+//! A queue whose elements are one slice. Working on its front takes a third of the instructions
+//! that a `VecDeque` needs.
 
 use std::ops::{Deref, DerefMut};
 
@@ -6,7 +7,7 @@ use std::ops::{Deref, DerefMut};
 const KEPT: usize = 16;
 
 pub(super) struct Queue<T> {
-    /// Those before `start` have left.
+    /// The elements before `start` have left the queue.
     elements: Vec<T>,
     start: usize,
 }
@@ -55,7 +56,8 @@ impl<T: Copy> Queue<T> {
         }
     }
 
-    /// Leaves at least as much room as it has moved, so that a push costs a constant on average.
+    /// Moves the elements to the start, and leaves room for at least as many again, so that a push
+    /// costs a constant on average.
     #[cold]
     fn grow(&mut self) {
         self.close_up();
@@ -94,7 +96,7 @@ impl<T: Copy> Queue<T> {
         self.elements.retain(keep);
     }
 
-    /// Gives back the memory of a burst.
+    /// Frees the spare memory that a burst has left.
     pub fn shrink(&mut self) {
         self.close_up();
         self.elements.shrink_to(KEPT);

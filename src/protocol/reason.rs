@@ -42,8 +42,8 @@ pub(super) fn to_error(reason: Reason, side: Side, peer: &str) -> Error {
     Error::new(kind, message)
 }
 
-/// Notes a channel's first failure. An ordinary close is not logged, nor a lost peer, which is
-/// logged once for all its channels.
+/// Logs a channel's first failure, and notes the time if that failure is an abort. An ordinary
+/// close is not logged, nor a lost peer, which is logged once for all its channels.
 pub(super) fn note_failure(common: &mut Common, error: &Error, has_requests: bool) {
     use ErrorKind::*;
     if matches!(error.kind(), TooLong | Refused) {
@@ -56,7 +56,7 @@ pub(super) fn note_failure(common: &mut Common, error: &Error, has_requests: boo
 
 #[cold]
 pub(super) fn busy() -> Error {
-    // Callers spin on this one, so it is made only once.
+    // Callers retry in a loop on this error, so it is built only once.
     static BUSY: std::sync::LazyLock<Error> = std::sync::LazyLock::new(|| {
         let message = format!("the channel has {MAX_OPEN} open requests: finish one, then retry");
         Error::new(ErrorKind::Busy, message)

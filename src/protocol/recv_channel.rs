@@ -33,7 +33,7 @@ use crate::stats::ChannelStats;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
     Open,
-    /// `Revoke` is out. Eager messages are dropped.
+    /// We have sent `Revoke`, and await `Finish`. Eager messages are dropped.
     Revoked,
     /// `Finish` has come, and some writes before it have not.
     Draining(Finish),
@@ -53,7 +53,7 @@ pub(crate) struct Delivery {
     pub request: RequestIndex,
     /// The buffer's place in the request's group.
     pub part: u8,
-    /// As long as the payload.
+    /// The start of the buffer, cut to the payload's length.
     pub target: Span,
 }
 
@@ -69,14 +69,14 @@ pub(crate) struct RecvChannel {
     failure: Option<Error>,
     pub requests: Requests,
     posted: Posted,
-    /// What comes from abandoned receives is at the front.
+    /// The messages that have no buffer yet. Entries from abandoned receives are at the front.
     early: VecDeque<Early>,
     deferred: Vec<Deferred>,
     /// Whether this side has closed the channel, so that no later receive gets a message.
     drops_messages: bool,
     has_asked_for_announcements: bool,
     partial: Option<Box<Partial>>,
-    /// Shorter messages may come eagerly. One more than the limit, or 0 with eager off.
+    /// Messages shorter than this may come eagerly. One more than the limit, or 0 with eager off.
     eager_bound: usize,
     credits: u64,
     eager_consumed: u64,
@@ -86,7 +86,8 @@ pub(crate) struct RecvChannel {
     /// Whether the channel is in [`Common::put_off`].
     has_put_off: bool,
     writes_arrived: u64,
-    /// `eager_messages` also tells the sender how many were seen.
+    /// `eager_messages` is also the count of arrived messages that advertisements and credits
+    /// report to the sender.
     stats: ChannelStats,
 }
 
@@ -218,7 +219,8 @@ impl RecvChannel {
         common.posted_buffers += 1;
         self.posted.make_room();
         self.posted.push(place, span, tag, claim);
-        // Only a write reaches device memory in one operation, so that is always advertised.
+        // Only a write reaches device memory in one operation, so a device buffer is always
+        // advertised.
         if span.on_device {
             self.advertise(outbox, common);
         } else {
@@ -233,7 +235,8 @@ impl RecvChannel {
         self.requests.get(request).finish_part();
     }
 
-    /// False while the sender has yet to learn that the channel is closed.
+    /// Whether arriving messages are kept. False after `Revoke`, while the sender has yet to learn
+    /// that the channel is closed. After the sender's `Finish`, any frame is a violation.
     fn takes_messages(&self) -> Result<bool, Violation> {
         match self.phase {
             Phase::Open => Ok(true),
@@ -242,7 +245,8 @@ impl RecvChannel {
         }
     }
 
-    /// Takes any frame but `Eager`. Returns a message that the frame made whole, with its buffer.
+    /// Handles any frame but `Eager`. If the frame was the last fragment of an eager message that
+    /// has a buffer, returns that message with its buffer.
     pub(super) fn handle_frame(
         &mut self,
         frame: Frame<'_>,
@@ -277,7 +281,7 @@ impl RecvChannel {
         Ok(None)
     }
 
-    /// Gives back the memory of a burst.
+    /// Frees the spare memory that a burst has left.
     pub(super) fn shrink(&mut self) {
         self.requests.shrink();
         self.posted.shrink();

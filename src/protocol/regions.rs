@@ -10,7 +10,7 @@ use crate::error::{Error, ErrorKind, Result};
 
 pub(crate) type RegionId = Id<Region>;
 
-/// A region that its holder keeps alive, or none for an empty span.
+/// The index of a region that its holder keeps alive, or [`RegionIndex::NONE`] for an empty span.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct RegionIndex(pub(super) u32);
 
@@ -22,7 +22,8 @@ impl RegionIndex {
     }
 }
 
-/// Bytes as a caller names them. An empty range needs no region.
+/// A caller's claim that some bytes lie in a region, not checked yet. An empty range needs no
+/// region.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Range {
     pub region: RegionId,
@@ -67,7 +68,7 @@ pub(crate) struct Keys {
     /// The provider's local descriptor.
     pub descriptor: usize,
     pub key: u64,
-    /// Added to a local address, gives what a peer calls that address.
+    /// Added to a local address, this gives the address that a peer must write to.
     pub remote_offset: u64,
 }
 
@@ -78,10 +79,11 @@ pub(crate) struct Region {
     on_device: bool,
     writable: bool,
     keys: [Keys; MAX_RAILS],
-    /// The sends, posted buffers and device copies for which the network may touch it.
+    /// How many sends, posted buffers and device copies the network may touch the region for.
     uses: usize,
     last_user: AnyChannel,
-    /// The channels that have used it since `uses` was last 0, or `None` if those are too many.
+    /// The channels that have used the region since `uses` was last 0, or `None` if those are too
+    /// many.
     users: Option<ArrayVec<AnyChannel, 4>>,
 }
 
@@ -165,7 +167,8 @@ impl Regions {
         self.table.insert(region)
     }
 
-    /// Every address that the engine touches has passed through here.
+    /// Checks a range against its region. Every address that the engine touches has passed through
+    /// here.
     #[inline(always)]
     pub fn find(&self, range: Range, for_writing: bool) -> Option<Span> {
         match range.len {
@@ -174,8 +177,8 @@ impl Regions {
         }
     }
 
-    /// [`Regions::find`] for writing and [`Regions::hold_for`] in one, for the channel that used
-    /// the region last.
+    /// [`Regions::find`] for writing and [`Regions::hold_for`] in one. Gives `None` unless `user`
+    /// is the channel that used the region last, and the range is not empty.
     #[inline(always)]
     pub(super) fn hold_again(&mut self, range: Range, user: AnyChannel) -> Option<Span> {
         let region = self.table.get_mut(range.region)?;
@@ -200,7 +203,8 @@ impl Regions {
         }
     }
 
-    /// Like [`Regions::hold_for`], for an operation that needs no peer to end.
+    /// Like [`Regions::hold_for`], for a use that ends without any peer's help, so that there is no
+    /// channel to abort.
     pub fn hold(&mut self, region: RegionIndex) {
         if let Some(region) = self.table.at(region.0) {
             region.uses += 1;
@@ -237,8 +241,8 @@ impl Regions {
         (self.table.at(region.0)).map_or(&[NONE; MAX_RAILS], |region| &region.keys)
     }
 
-    /// Allows no new request on the region. It comes out of [`Regions::poll_unused`] when the
-    /// last has ended.
+    /// Allows no new request on the region. [`Regions::poll_unused`] returns the region once its
+    /// last use has ended.
     pub fn retire(&mut self, id: RegionId) {
         if let Some(region) = self.table.get_mut(id).filter(|region| region.len > 0) {
             region.len = 0;
@@ -262,7 +266,7 @@ impl Regions {
         &self.retiring
     }
 
-    /// 0 for a region that is gone.
+    /// How many uses hold the region. 0 for a region that is gone.
     pub fn uses(&self, id: RegionId) -> usize {
         self.table.get(id).map_or(0, |region| region.uses)
     }
@@ -272,7 +276,8 @@ impl Regions {
         self.users(id).is_some()
     }
 
-    /// A list that includes every channel which uses the region. `None` means that any may.
+    /// A list that includes every channel which uses the region. `None` means that any channel may
+    /// use it.
     pub(super) fn users(&self, id: RegionId) -> Option<ArrayVec<AnyChannel, 4>> {
         (self.table.get(id)).map_or(Some(ArrayVec::new()), |region| region.users.clone())
     }

@@ -1,8 +1,8 @@
 //! The record of each request, and the ring of them that a channel owns.
 //!
 //! A request never moves, so NCCL's request pointer is its address. Its fields are atomic so that
-//! its holder can read a result, and let go, without the engine's lock. Each field has one
-//! writer at a time, so none needs more than plain loads and stores.
+//! its holder can read a result, and release the request, without the engine's lock. Each field has
+//! one writer at a time, so none needs more than plain loads and stores.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use crate::error::Error;
 
 const PENDING: u8 = 0;
 const DONE: u8 = 1;
-/// Failed, while the network may still touch its memory.
+/// The request has failed, and the network may still touch its memory.
 const FAILING: u8 = 2;
 const FAILED: u8 = 3;
 
@@ -33,13 +33,13 @@ pub(crate) struct Request {
     /// The number of buffers in the low byte, and the [note](Request::note) above it. So opening
     /// a request clears its note at no cost.
     buffers: AtomicU64,
-    /// What the request still waits for: buffers to fill, and operations at the provider.
+    /// How many parts have yet to end: buffers to fill, and operations at the provider.
     parts: AtomicU32,
     /// The region that a send holds until its last part ends.
     source: AtomicU32,
     /// The tag of a send that was not done at once.
     tag: AtomicU32,
-    /// The plugin's comm.
+    /// The plugin's comm that made the request.
     #[cfg(feature = "nccl")]
     pub owner: std::sync::atomic::AtomicPtr<()>,
     sizes: [AtomicUsize; MAX_GROUP],
@@ -59,8 +59,8 @@ impl Request {
         self.state.load(Acquire) == DONE
     }
 
-    /// Whether the request is done, or else its error, which never changes. After `true`, the
-    /// data and the [sizes](Self::sizes) are there to read.
+    /// `Ok(true)` if the request is done, `Ok(false)` if it is pending, or else its error, which
+    /// never changes. After `Ok(true)`, the data and the [sizes](Self::sizes) are there to read.
     #[inline]
     pub fn outcome(&self) -> Result<bool, Error> {
         match self.state.load(Acquire) {
@@ -86,7 +86,7 @@ impl Request {
 
     /// For a receive that is no longer pending, the length of the message in one buffer, if any.
     pub fn message_len(&self, buffer: u8) -> Option<usize> {
-        // The sizes were stored before the state.
+        // This load makes the sizes visible, which were stored before the state.
         self.state.load(Acquire);
         Some(self.sizes[usize::from(buffer)].load(Relaxed)).filter(|&len| len != NO_MESSAGE)
     }
@@ -100,7 +100,8 @@ impl Request {
         self.buffers.load(Relaxed) as u8
     }
 
-    /// 56 bits for [`inspection`](super::inspection), which are 0 in a request just opened.
+    /// 56 bits in which [`inspection`](super::inspection) keeps its time stamp and flags. They are
+    /// 0 in a request just opened.
     pub(super) fn note(&self) -> u64 {
         self.buffers.load(Relaxed) >> 8
     }
@@ -133,7 +134,8 @@ impl Request {
         self.held.load(Acquire)
     }
 
-    /// The holder's last use. A request that has not finished goes on.
+    /// The holder lets go, and must not use the request again. A request that has not finished goes
+    /// on.
     #[inline]
     pub fn release(&self) {
         self.held.store(false, Release);
@@ -164,7 +166,7 @@ impl Request {
         self.parts.store(self.parts() + 1, Relaxed);
     }
 
-    /// Returns whether that was the last part.
+    /// Ends one part, and returns whether that was the last.
     #[inline]
     pub fn finish_part(&self) -> bool {
         let left = self.parts() - 1;
@@ -197,19 +199,20 @@ pub(crate) struct RequestIndex(u32);
 /// NCCL has at most 8 requests open on a connection.
 const USUAL_LEN: usize = 8;
 
-/// Hands out requests in turn, stepping over those in use. It grows from none, so an idle channel
-/// stays small.
+/// A ring that hands out requests in turn, stepping over those in use. It starts empty and grows,
+/// so an idle channel stays small.
 #[derive(Default)]
 pub(crate) struct Requests {
     /// `Arc` only because moving a `Box` would invalidate the holders' pointers.
     ring: Vec<Arc<Request>>,
-    /// The request that was opened last.
+    /// The index of the request that was opened last.
     newest: Cell<usize>,
-    /// How many requests were found in use since the turn last came round.
+    /// How many requests were stepped over since the search last wrapped round to the ring's start.
     skipped: Cell<usize>,
 }
 
-/// A request that nobody uses. It stays so unless it is opened.
+/// A request that nobody uses. It stays free unless [`Vacant::open`] or [`Vacant::open_done`] is
+/// called.
 #[derive(Clone, Copy)]
 pub(crate) struct Vacant<'a> {
     pub index: RequestIndex,
@@ -280,8 +283,8 @@ impl Requests {
         })
     }
 
-    /// Makes the next free request the newest. Gives `None` after a round that found half in use.
-    /// The ring must double then, so that a search costs a constant on average.
+    /// Makes the next free request the newest. Gives `None` after a round that found at least half
+    /// the ring in use. The ring must double then, so that a search costs a constant on average.
     #[cold]
     #[inline(never)]
     fn next_vacant(&self) -> Option<Vacant<'_>> {
@@ -337,7 +340,7 @@ impl Requests {
         self.unfinished().for_each(|request| request.fail(error));
     }
 
-    /// Gives back the memory of a burst.
+    /// Frees the spare memory that a burst has left.
     pub fn shrink(&mut self) {
         while self.ring.len() > 2 * USUAL_LEN && self.ring.pop_if(|it| it.is_free()).is_some() {}
         self.ring.shrink_to(2 * USUAL_LEN);

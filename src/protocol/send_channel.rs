@@ -28,11 +28,11 @@ use crate::stats::ChannelStats;
 /// What an `Eager` frame takes besides its payload.
 pub(crate) const EAGER_OVERHEAD: usize = FRAME_HEADER_LEN + size_of::<Eager>();
 
-/// Where buffers are advertised on demand, that ends after this many eager messages in a row. A
-/// wrong guess costs the next large message one round trip.
+/// Where buffers are advertised on demand, the sender turns advertising off after this many eager
+/// messages in a row. A wrong guess costs the next large message one round trip.
 const EAGER_STREAK: u32 = 8;
 
-/// The rest of a packet is left empty rather than given to a shorter fragment.
+/// The rest of a packet is left empty rather than filled with a fragment shorter than this.
 const SHORTEST_FRAGMENT: usize = 256;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,7 +41,7 @@ enum Phase {
     Open,
     /// `Finish` goes out once the sends under way have ended.
     Draining(Reason),
-    /// `Finish` is out, and `Finished` has yet to come.
+    /// `Finish` has been queued or sent, and `Finished` has yet to come.
     Finishing,
     Ended,
 }
@@ -70,7 +70,7 @@ pub(crate) struct Payload {
 pub(crate) struct PostedWrite {
     requests: [RequestIndex; Contents::MAX_COUNT],
     write: Write,
-    /// The frame that announces the message, unless the write is signalled.
+    /// The `Done` frame that follows the message if its writes carry no CQ data.
     done: Done,
 }
 
@@ -95,12 +95,13 @@ pub(crate) struct SendChannel {
     frames: VecDeque<Queued>,
     transfers: VecDeque<Transfer>,
     negotiated_limit: usize,
-    /// Shorter messages may go eagerly. One more than the limit, or 0 with eager off.
+    /// Messages shorter than this may go eagerly. One more than the limit, or 0 with eager off.
     eager_bound: usize,
     /// The number of the first eager message that has no credit yet.
     credit_end: u64,
     credits: u64,
-    /// How many more eager messages end the demand for advertisements. 0 while there is none.
+    /// How many more eager messages in a row make the sender turn advertising off. 0 while the
+    /// sender has not turned it on.
     streak_left: u32,
     /// Whether the last advertised buffer was device memory.
     targets_device: bool,
@@ -111,7 +112,7 @@ pub(crate) struct SendChannel {
     signalled_writes: u64,
     /// The epoch in which the last message went out.
     epoch: u64,
-    /// `eager_messages` also numbers the eager messages.
+    /// `eager_messages` is also the number that the next eager message gets.
     stats: ChannelStats,
 }
 
@@ -147,7 +148,8 @@ impl SendChannel {
         self.id
     }
 
-    /// Whether the receiver has accepted. A later failure is for the sends to report.
+    /// Whether the receiver has accepted the channel. Only a failure before that is an error here;
+    /// the sends report a later one.
     pub fn is_connected(&self) -> Result<bool> {
         match &self.failure {
             Some(error) if self.receiver == 0 => Err(error.clone()),
@@ -244,8 +246,9 @@ impl SendChannel {
         self.stats.eager_messages < self.credit_end
     }
 
-    /// Whether a credit or an advertisement that has arrived unseen would give a send a better
-    /// path. A caller whose sends all complete at once never polls.
+    /// Whether to poll before a send, because a credit or an advertisement that lies unread would
+    /// give the send a better path. A caller whose sends all complete at once would otherwise never
+    /// poll.
     #[inline]
     pub fn could_use_news(&self, (source, tag): (Span, u32), common: &Common) -> bool {
         let is_small = source.len < self.eager_bound;
@@ -258,7 +261,7 @@ impl SendChannel {
             || (wants_offer && !has_looked && self.matcher.find_offer(tag).is_none())
     }
 
-    /// Starts any send.
+    /// Starts a send on the general path, which takes every case.
     #[inline]
     pub fn send(
         &mut self,
@@ -270,7 +273,7 @@ impl SendChannel {
             return Err(error.clone());
         }
         let offer = self.matcher.find_offer(tag);
-        // One write does what an eager message needs two device operations for.
+        // To or from device memory, a write is one device operation, and an eager message is two.
         let is_direct = source.len > 0
             && offer.is_some_and(|(_, it)| source.on_device || it.advert.on_device != 0);
         let is_small = source.len < self.eager_bound && !is_direct;
@@ -342,7 +345,8 @@ impl SendChannel {
         }
     }
 
-    /// A send that `overtakes` is newer than those that wait for their buffers.
+    /// Queues the frame of an eager send. `overtakes` says that the send is newer than the sends
+    /// that wait for their buffers, so that those with its tag need a `Reserve` frame first.
     #[inline(never)]
     fn queue_eager(
         &mut self,
@@ -426,7 +430,7 @@ impl SendChannel {
         }
     }
 
-    /// Gives back the memory of a burst.
+    /// Frees the spare memory that a burst has left.
     pub(super) fn shrink(&mut self) {
         self.requests.shrink();
         self.matcher.shrink();

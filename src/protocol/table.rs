@@ -8,7 +8,8 @@ use std::ops::{Index, IndexMut};
 
 /// Names an entry of a [`Table`]. `T` only tells the ids of different tables apart.
 pub(crate) struct Id<T> {
-    /// The generation above the index. One word, so that an id travels in one register.
+    /// The generation in the high 32 bits, and the index in the low. One word, so that an id
+    /// travels in one register.
     bits: u64,
     of: PhantomData<fn() -> T>,
 }
@@ -65,13 +66,13 @@ impl<T> fmt::Debug for Id<T> {
 }
 
 struct Entry<T> {
-    /// The bits of the id that names it now, or will next.
+    /// The bits of the id that names the entry now, or that will when the entry is next used.
     id: u64,
     value: Option<T>,
 }
 
 /// Indexing with `[]` is for ids that the caller keeps alive. Ids from the wire go through
-/// [`Table::get`]. `K` marks the ids.
+/// [`Table::get`]. `K` is the marker type of the ids.
 pub(crate) struct Table<T, K = T> {
     entries: Vec<Entry<T>>,
     free: Vec<u32>,
@@ -90,7 +91,7 @@ impl<T, K> Table<T, K> {
         self.entries.len() - self.free.len()
     }
 
-    /// One more than the highest index in use.
+    /// One more than the highest index that has ever been used.
     pub fn span(&self) -> u32 {
         self.entries.len() as u32
     }
@@ -128,7 +129,7 @@ impl<T, K> Table<T, K> {
         (entry.id == id.to_bits()).then_some(entry.value.as_mut()?)
     }
 
-    /// Whatever lives at `index` now.
+    /// The value at `index`, whatever its generation.
     #[inline]
     pub fn at(&mut self, index: u32) -> Option<&mut T> {
         self.entries.get_mut(index as usize)?.value.as_mut()

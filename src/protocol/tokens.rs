@@ -1,7 +1,7 @@
 //! Tokens, by which the remote CQ data of a write finds its advertised buffer.
 //!
-//! A token is a slot's index and generation, plus a random number of the engine. So one that was
-//! meant for an earlier engine at our address, or for an earlier buffer, finds nothing.
+//! A token is a slot's index and generation, plus a random number of the engine. So a token that
+//! was meant for an earlier engine at our address, or for an earlier buffer, finds nothing.
 
 use std::collections::VecDeque;
 
@@ -11,7 +11,7 @@ use super::wire::Token;
 
 const INDEX_BITS: u32 = 20;
 
-/// The most buffers that one engine can have posted.
+/// The most slots of one engine. [`Tokens::capacity`] is less, by those that may be in quarantine.
 pub(super) const MAX_TOKENS: usize = 1 << INDEX_BITS;
 
 /// How many tokens of lost peers are kept out of use.
@@ -88,7 +88,7 @@ impl Tokens {
         (slot.in_use && slot.token == token).then_some(slot.buffer)
     }
 
-    /// Returns the slot's index.
+    /// Makes a token invalid, by moving its slot to the next generation. Returns the slot's index.
     #[inline(always)]
     fn expire(&mut self, token: Token) -> u32 {
         let index = self.index(token);
@@ -98,15 +98,16 @@ impl Tokens {
         index
     }
 
-    /// Ends a token that its sender is known to have used or dropped.
+    /// Ends a token that the channel's sender is known to have used or dropped. Its slot is free at
+    /// once.
     #[inline(always)]
     pub fn revoke(&mut self, token: Token) {
         let index = self.expire(token);
         self.free.push(index);
     }
 
-    /// Ends a token that a lost peer may still hold. The generations of a slot come round soon,
-    /// so the slot itself rests.
+    /// Ends a token that a lost peer may still hold. A slot has only 64 generations, so the slot
+    /// itself is kept out of use for a while.
     pub fn quarantine(&mut self, token: Token) {
         let index = self.expire(token);
         self.quarantined.push_back(index);

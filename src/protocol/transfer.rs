@@ -93,7 +93,7 @@ impl Transfer {
         }
     }
 
-    /// The source of its next `len` bytes, and where they go on `rail`.
+    /// The source of the message's next `len` bytes, and where they go on `rail`.
     #[inline]
     pub fn piece(&self, len: usize, rail: usize) -> (Span, Target) {
         let (mut source, mut target) = (self.source, self.targets[rail % MAX_RAILS]);
@@ -109,7 +109,7 @@ impl Transfer {
         self.offset == self.source.len
     }
 
-    /// Whether other channels get a turn before its next piece.
+    /// Whether other channels get a turn before the message's next piece.
     pub fn has_had_its_turn(&self) -> bool {
         (self.offset / self.piece_len).is_multiple_of(Contents::MAX_COUNT)
     }
@@ -154,7 +154,8 @@ fn next_piece(transfer: &Transfer, mut write: Write, epoch: u64) -> Write {
     write
 }
 
-/// CQ data names only the first buffer, so the others must follow from it.
+/// Adds the following messages of `queue` to `write`, where that is possible. CQ data names only
+/// the first buffer, so the messages must have one length, and their buffers consecutive numbers.
 #[inline(never)]
 fn gather(queue: &VecDeque<Transfer>, mut write: Write, limits: &WriteLimits, epoch: u64) -> Write {
     let first = &queue[0];

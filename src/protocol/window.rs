@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use super::limits::{MAX_WINDOW, MIN_WINDOW};
 use super::spares::Spares;
 
-/// Just below the wrap, so that every peer crosses it at once and no test can miss it.
+/// Just below the wrap, so that every peer crosses the wrap at once and no test can miss it.
 const FIRST_SEQUENCE: u32 = u32::MAX - 15;
 
 pub(super) struct Window {
@@ -17,12 +17,13 @@ pub(super) struct Window {
     /// We acknowledge, with a packet of its own if need be, after this many packets.
     ack_after: u32,
     next_to_send: u32,
-    /// The peer has handled everything before this.
+    /// The peer has handled every packet before this sequence number.
     acknowledged: u32,
     expected: u32,
     /// The value of `expected` that the peer was last told.
     reported: u32,
-    /// Packets that came early. Position 0 is for `expected`. `None` is one that is missing.
+    /// Packets that came out of order. Position 0 is for `expected`, and `None` stands for a packet
+    /// that is missing.
     early: VecDeque<Option<Vec<u8>>>,
 }
 
@@ -40,7 +41,7 @@ impl Window {
         }
     }
 
-    /// Takes the window that the peer offers.
+    /// Sets the size to the window that the peer's hello offers.
     pub fn resize(&mut self, size: u32) {
         self.size = size;
     }
@@ -71,7 +72,7 @@ impl Window {
         self.expected
     }
 
-    /// Whether the expected packet is known to have been sent.
+    /// Whether the expected packet is known to have been sent, and has not been handled.
     #[inline]
     pub fn has_gap(&self) -> bool {
         !self.early.is_empty()
@@ -83,7 +84,8 @@ impl Window {
         self.expected.wrapping_sub(self.reported) >= self.ack_after
     }
 
-    /// Notes that a packet went out. Each has an `ack`.
+    /// Notes that a packet went out. Every packet carries an acknowledgement, but only one with
+    /// frames uses up a sequence number.
     #[inline]
     pub fn handle_sent(&mut self, has_frames: bool) {
         self.next_to_send = self.next_to_send.wrapping_add(has_frames.into());
@@ -134,12 +136,12 @@ impl Window {
         Some(body)
     }
 
-    /// Drops what is held, and acknowledges no more.
+    /// Drops the held packets, and makes no more acknowledgements due.
     pub fn stop(&mut self) {
         (self.early, self.reported) = (VecDeque::new(), self.expected);
     }
 
-    /// Gives back the memory of a burst.
+    /// Frees the spare memory that a burst has left.
     pub fn shrink(&mut self) {
         self.early.shrink_to(16);
     }

@@ -8,7 +8,7 @@ use super::limits::{CONTROL_PACKET_SIZE, MAX_RAILS, MAX_WINDOW, MIN_WINDOW};
 /// The version of everything that peers exchange: handles, packets, frames and CQ data.
 pub(crate) const WIRE_VERSION: u8 = 2;
 
-/// Defines structs that any bytes of the right length are a value of.
+/// Defines structs for which any bytes of the right length are a valid value.
 macro_rules! wire_structs {
     ($($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $field:ident: $type:ty,)* })*) => {$(
         $(#[$meta])*
@@ -48,13 +48,13 @@ wire_structs! {
         nonce: U64,
         /// The nonce of the hello that this one answers, or 0.
         reply_to: U64,
-        /// The size of the sender's receive buffers.
+        /// The size of the packet buffers that the hello's sender posts.
         packet_size: U32,
-        /// How many unacknowledged packets the sender takes.
+        /// How many unacknowledged packets may be on their way to the hello's sender.
         window: U16,
-        /// The sender's peer timeout. 0 is none.
+        /// The peer timeout of the hello's sender. 0 means that it has none.
         timeout_millis: U32,
-        /// Whether the sender can use remote CQ data.
+        /// Whether the hello's sender can use remote CQ data.
         write_data: u8,
         rails: u8,
         identity: Identity,
@@ -86,7 +86,7 @@ pub(super) mod kind {
     pub const FRAMES: u8 = 2;
     /// Only a header: a sign of life on its rail, and an acknowledgement.
     pub const HEARTBEAT: u8 = 3;
-    /// The packet's sender has failed us as a peer.
+    /// The packet's sender has given us up as lost.
     pub const ABORT: u8 = 4;
 }
 
@@ -96,7 +96,7 @@ fn padded<const N: usize>(bytes: &[u8]) -> [u8; N] {
 }
 
 impl Hello {
-    /// The sender's address on each of its rails.
+    /// The address of the hello's sender on each of its rails.
     pub fn addresses(&self) -> &[Address] {
         self.addresses.get(..self.rails.into()).unwrap_or_default()
     }
@@ -216,7 +216,7 @@ impl WriteData {
         Self(token.0 | if reserved { Self::RESERVED } else { 0 })
     }
 
-    /// Adds what is only known when a write is posted.
+    /// Adds the contents and the epoch, which are only known when a write is posted.
     pub fn with(self, contents: Contents, epoch: u64) -> Self {
         let epoch = if epoch % 2 == 1 { Self::ODD_EPOCH } else { 0 };
         Self(self.0 | epoch | contents.code() << Self::CONTENTS_SHIFT)
@@ -236,7 +236,7 @@ impl WriteData {
         usize::from(self.0 & Self::ODD_EPOCH != 0)
     }
 
-    /// Whether the write holds [`Contents::Message`], and is not reserved.
+    /// Whether the write holds one whole message, for which no `Reserve` frame was sent.
     pub fn is_one_plain_message(self) -> bool {
         (self.0 & !Self::ODD_EPOCH) >> Token::BITS == 0
     }

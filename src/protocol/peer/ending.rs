@@ -7,7 +7,8 @@ use crate::protocol::loss::{Circumstances, Loss};
 use crate::protocol::send_channel::SendChannel;
 
 impl<R> Peer<R> {
-    /// Fails the peer and its channels. Advertised buffers stay held until [`Peer::fence`].
+    /// Gives the peer up, and fails its channels. Advertised buffers stay held until
+    /// [`Peer::fence`].
     #[cold]
     pub fn lose(&mut self, loss: Loss<'_>, common: &mut Common) {
         if self.is_over() {
@@ -23,7 +24,8 @@ impl<R> Peer<R> {
         });
         let is_unconfirmed =
             |it: &SendChannel| it.has_failed() && it.awaits_confirmation(&self.outbox);
-        // Without a channel, this is all that tells why a peer could not connect.
+        // A failed post is logged even if no channel is active: nothing else would tell why a peer
+        // could not connect to us.
         if self.channels.any_is_active() || matches!(loss, Loss::Post(_)) {
             common.warn(&error);
         }
@@ -61,8 +63,8 @@ impl<R> Peer<R> {
         self.schedule(common.now, common);
     }
 
-    /// The endpoints of a peer that [is over](Self::is_over), or ours, are closed for certain, so
-    /// no write can be under way.
+    /// Lets go of every advertised buffer of a peer that [is over](Self::is_over). Its endpoints,
+    /// or ours, must be closed for certain, so that no write can be under way.
     pub fn fence(&mut self, common: &mut Common) {
         let receivers = self.channels.receivers.ids();
         (self.channels).fence((&receivers, None), &mut self.outbox, common);

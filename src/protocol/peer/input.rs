@@ -29,8 +29,8 @@ impl<R> Peer<R> {
         self.schedule(common.now + self.liveness.interval(), common);
     }
 
-    /// Whether the packet is the next one with frames, and no later one is known. If so, the
-    /// caller handles its frames.
+    /// Accepts the packet if it is the next packet of frames, and no later one is known to have
+    /// been sent. Returns true then, and the caller handles the frames.
     #[inline(always)]
     pub(in crate::protocol) fn accept_in_order(
         &mut self,
@@ -51,7 +51,8 @@ impl<R> Peer<R> {
         is_next
     }
 
-    /// Takes any other packet. Returns false if the packet is dropped.
+    /// Handles a packet that [`Peer::accept_in_order`] did not accept. Returns false if the packet
+    /// is dropped.
     pub(in crate::protocol) fn handle_other_packet(
         &mut self,
         (header, body): (&Header, &[u8]),
@@ -79,12 +80,14 @@ impl<R> Peer<R> {
         true
     }
 
-    /// The frames of the next packet, if that packet came early.
+    /// The frames of the next packet in sequence, if that packet came out of order and was held.
     pub fn poll_held(&mut self) -> Option<Vec<u8>> {
         self.is_open().then(|| self.window.poll_held())?
     }
 
-    /// Takes the first of `frames` if [`RecvChannel::meet_at_once`] does, and returns the others.
+    /// Handles the first of `frames` if it is a whole eager message that
+    /// [`RecvChannel::meet_at_once`] takes, and returns the other frames. After `None`, nothing has
+    /// changed.
     #[inline(always)]
     pub fn meet_at_once<'a>(
         &mut self,
@@ -97,7 +100,8 @@ impl<R> Peer<R> {
         (receiver.meet_at_once(message, copy, &mut self.outbox, common)).then_some(rest)
     }
 
-    /// Takes a frame for which [`Frame::is_eager`] holds.
+    /// Handles a frame for which [`Frame::is_eager`] holds. Returns the message if it has met its
+    /// buffer.
     pub fn handle_eager<'a>(
         &'a mut self,
         frame: Frame<'a>,
@@ -116,7 +120,7 @@ impl<R> Peer<R> {
         }))
     }
 
-    /// Takes an advertisement for an open channel, which is the commonest frame after `Eager`.
+    /// Handles an advertisement for an open channel, which is the commonest frame after `Eager`.
     /// Gives `None` for any other frame.
     #[inline(always)]
     pub fn handle_advert(
@@ -130,8 +134,8 @@ impl<R> Peer<R> {
         Some(sender.handle_advert(frame, &mut self.outbox, common))
     }
 
-    /// Takes any other frame. Returns an eager message that the frame made whole, with its
-    /// receiver and its buffer.
+    /// Handles any other frame. If the frame was the last fragment of an eager message that has a
+    /// buffer, returns that message with its receiver and its buffer.
     pub fn handle_frame(
         &mut self,
         frame: Frame<'_>,

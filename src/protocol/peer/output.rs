@@ -9,7 +9,7 @@ use crate::protocol::common::Common;
 use crate::protocol::wire::{HEADER_LEN, Header, Hello, kind};
 
 impl<R> Peer<R> {
-    /// Whether there may be something for the provider.
+    /// Whether there may be something to post to the peer.
     #[inline(always)]
     pub fn has_output(&self) -> bool {
         self.outbox.control_len() | self.senders_in_line() | usize::from(self.signals) != 0
@@ -51,7 +51,7 @@ impl<R> Peer<R> {
         header.ack = self.window.expected().into();
     }
 
-    /// The provider has taken a packet with that header.
+    /// The provider has taken a packet of frames whose header [`Peer::write_header`] wrote.
     #[inline(always)]
     pub fn handle_frames_sent(&mut self, rail: usize, common: &mut Common) {
         self.window.handle_sent(true);
@@ -59,27 +59,29 @@ impl<R> Peer<R> {
         common.stats.packets_sent += 1;
     }
 
-    /// Ends the relation once our answer to the peer's goodbye has gone out. Do not call it while
-    /// holding a packet that the provider has refused: the answer may be in there.
+    /// Ends the relation once our answer to the peer's goodbye has gone out. Do not call this while
+    /// the engine holds a packet that the provider has refused: the answer may be in that packet.
     pub fn end_if_answered(&mut self, common: &mut Common) {
         if self.state == State::Answering && !self.outbox.has_control() {
             self.stop_talking(State::Ended, common);
         }
     }
 
-    /// A bit for each rail on which a hello, a heartbeat or an abort is due. Ask after the frames
-    /// have gone, which acknowledge packets too.
+    /// A bit for each rail on which a signal is due: a hello, a heartbeat or an abort packet. Ask
+    /// after the packets of frames have gone, because those carry acknowledgements too.
     #[inline]
     pub fn signals_due(&self) -> u8 {
         self.signals | u8::from(self.window.ack_is_due() && self.is_open())
     }
 
-    /// Makes a heartbeat due, behind writes that the peer will not notice.
+    /// Makes a heartbeat due on `rail`. It follows writes without CQ data, which show the peer no
+    /// sign of life.
     pub fn request_heartbeat(&mut self, rail: usize) {
         self.signals |= 1 << rail;
     }
 
-    /// Writes the packet that is due on `rail` into `room`, and returns its length.
+    /// Writes the hello, heartbeat or abort packet that is due on `rail` into `room`, and returns
+    /// its length.
     pub fn write_signal(&self, rail: usize, room: &mut [u8], common: &Common) -> usize {
         let (mut header, local) = (self.header, &common.local);
         self.write_header(&mut header);
@@ -125,7 +127,7 @@ impl<R> Peer<R> {
         }
     }
 
-    /// The provider would not take something just now.
+    /// The provider has refused a post on `rail` for now.
     pub fn handle_refused(&mut self, rail: usize, common: &mut Common) {
         if let Some(profile) = &mut common.profile {
             profile.rails[rail].refusals += 1;

@@ -15,7 +15,8 @@ impl<R> Peer<R> {
         }
     }
 
-    /// Whether an entry of [`Common::timers`] is the current one, which is then used up.
+    /// Whether an entry of [`Common::timers`] for this `time` is the peer's current one. If so, the
+    /// peer has no timer until [`Peer::schedule`] sets the next.
     pub(in crate::protocol) fn take_timer(&mut self, time: Duration) -> bool {
         let is_current = self.timer == time;
         if is_current {
@@ -24,8 +25,8 @@ impl<R> Peer<R> {
         is_current
     }
 
-    /// Runs the timers. Poll first: only a peer that has been listened to can be found silent.
-    /// `seeks_proof` says whether the engine still hopes to learn that a failed peer is gone.
+    /// Runs the timers. Poll first, or a peer whose packets lie unread would be found silent.
+    /// `seeks_proof` says whether the engine still hopes to learn that a lost peer is gone.
     pub fn handle_timer(&mut self, seeks_proof: bool, common: &mut Common) {
         let now = common.now;
         let missing = self.window.has_gap().then(|| self.window.expected());
@@ -82,8 +83,8 @@ impl<R> Peer<R> {
         (1 << self.addresses.len()) - 1
     }
 
-    /// Sends aborts at short gaps again, because a caller has begun to wait for memory that a
-    /// failed peer could still reach.
+    /// Sends abort packets at short gaps again, because a caller has begun to wait for memory that
+    /// a lost peer could still reach.
     pub(in crate::protocol) fn resume_aborts(&mut self, common: &mut Common) {
         if self.state == State::Failed && common.now - self.ended_at >= LINGER {
             (self.ended_at, self.repeat) = (common.now, (common.now, FIRST_REPEAT / 2));

@@ -1,6 +1,8 @@
-//! The usual receive: one buffer, posted before its message, which takes the oldest buffer.
+//! The usual receive: a single buffer that is posted before its message, and a message that takes
+//! the oldest posted buffer.
 //!
-//! Each method does what its general sibling would, or changes nothing and leaves the case to it.
+//! Each method either does what the general method that it names would do, or changes nothing and
+//! leaves the case to that method.
 
 use std::ptr::NonNull;
 
@@ -16,21 +18,21 @@ use crate::protocol::wire::{Token, WriteData};
 /// A buffer that has been posted.
 pub(crate) struct Post {
     pub request: NonNull<Request>,
-    /// Whether the caller has a request open before this one.
+    /// Whether an earlier request of the channel was still in use when this one was made.
     pub in_burst: bool,
     pub on_device: bool,
     pub may_advertise: bool,
 }
 
 impl RecvChannel {
-    /// Whether the channel is open, and nobody needs to be told of a message.
+    /// Whether the channel is open and has no followers, so that a message needs no notice.
     #[inline(always)]
     fn is_plain(&self) -> bool {
         self.is_open() && self.life.followers == 0
     }
 
-    /// [`RecvChannel::open`] and [`RecvChannel::post`] in one, but for the advertisement, which
-    /// the caller leaves to [`RecvChannel::advertise_at_once`].
+    /// [`RecvChannel::open`] and [`RecvChannel::post`] in one, except that the buffer is not
+    /// advertised. The caller leaves that to [`RecvChannel::advertise_at_once`].
     #[inline(always)]
     pub fn post_at_once(
         &mut self,
@@ -53,7 +55,8 @@ impl RecvChannel {
         })
     }
 
-    /// Leaves a region as an earlier receive into it would have, which a [`Post`] needs.
+    /// Marks this channel as the region's last user, as an earlier receive into the region would
+    /// have. [`RecvChannel::post_at_once`] needs that.
     #[cfg(test)]
     pub fn pretend_to_have_used(&self, region: super::RegionIndex, common: &mut Common) {
         common.regions.hold_for(region, self.as_user);
@@ -96,7 +99,7 @@ impl RecvChannel {
         self.posted.remove_oldest(token.is_some());
         self.eager_consumed += 1;
         common.posted_buffers -= 1;
-        // A region that nothing holds is freed only after this call.
+        // Releasing before the copy is safe: the engine frees unused regions only after this call.
         common.regions.release(target.region);
         copy(payload, target);
         request.finish_part();

@@ -4,9 +4,9 @@
 //! it answers `Cancelled` if it still has the offer, and otherwise a message is on its way.
 //!
 //! A receive is *abandoned* when nobody will read its result. Each of its buffers then keeps a
-//! place among the early messages, until the buffer is cancelled or its message is copied to that
-//! place. A receive that is posted behind such a place is *deferred*, so that it cannot take a
-//! later message first.
+//! placeholder among the early messages, until the buffer is cancelled or a copy of its message
+//! replaces the placeholder. A receive that is posted behind such a placeholder is *deferred*, so
+//! that it cannot take a later message first.
 
 use super::{Delivery, Early, Held, RecvChannel};
 use crate::error::{Error, ErrorKind};
@@ -17,7 +17,8 @@ use crate::protocol::posted::Claimed;
 use crate::protocol::regions::Span;
 use crate::protocol::requests::RequestIndex;
 
-/// A posted buffer that is not in line yet.
+/// A buffer that waits behind the placeholder of an abandoned receive, before it joins the posted
+/// buffers.
 #[derive(Clone, Copy)]
 pub(crate) struct Deferred {
     pub(super) place: (RequestIndex, u8),
@@ -25,7 +26,8 @@ pub(crate) struct Deferred {
     pub(super) tag: u32,
 }
 
-/// How many receives the channel had been given when one was posted, and when it was abandoned.
+/// When a receive was posted, and when it was abandoned. Both are counts of the receives that the
+/// channel had been given by then.
 #[derive(Clone, Copy)]
 pub(crate) struct Lifetime {
     pub posted: u64,
@@ -49,7 +51,7 @@ impl RecvChannel {
             self.finish_empty(place, span, common);
         }
         let mut position = 0;
-        // The end of a channel frees its buffers in any case.
+        // A channel that is not open frees its buffers as it ends, so there is nothing to cancel.
         while self.is_open()
             && let Some(buffer) = self.posted.get_mut(position)
         {
@@ -89,14 +91,15 @@ impl RecvChannel {
         }
     }
 
-    /// Ends the part of a buffer that has no message.
+    /// Ends the request's part for a buffer that gets no message.
     pub(super) fn finish_empty(&self, place: (RequestIndex, u8), span: Span, common: &mut Common) {
         self.requests.get(place.0).set_no_message(place.1);
         self.finish(place.0, span.region, common);
     }
 
-    /// Cancels a request, and takes over its holder's part. The messages that its `buffers` of host
-    /// memory have, or will have, go to later receives.
+    /// Cancels a request whose holder has let go, and holds the request in that holder's place. The
+    /// messages that its `buffers` have, or will have, go to later receives. The buffers are host
+    /// memory.
     pub fn abandon(
         &mut self,
         (request, lifetime): (RequestIndex, Lifetime),
@@ -124,8 +127,9 @@ impl RecvChannel {
         }
     }
 
-    /// Turns the places of abandoned receives that have ended into their messages, if any. `read`
-    /// gives the bytes of a buffer. Returns the deferred buffers, to be [posted again](Self::repost).
+    /// For each abandoned receive that has ended, replaces its placeholders by copies of its
+    /// messages, or removes them if it got none. `read` gives the bytes of a buffer. Returns the
+    /// deferred buffers, to be [posted again](Self::repost).
     pub fn collect_abandoned<'a>(
         &mut self,
         read: impl Fn(Span) -> &'a [u8],
@@ -133,7 +137,7 @@ impl RecvChannel {
         common: &mut Common,
     ) -> Vec<Deferred> {
         let (before, mut shortage) = (self.life.followers, None);
-        // Those places come before all other early messages.
+        // Entries from abandoned receives come before all other early messages.
         let mut position = 0;
         while let Some(early) = self.early.get_mut(position)
             && let Some(lifetime) = early.held.lifetime()
@@ -174,7 +178,8 @@ impl RecvChannel {
         }
     }
 
-    /// Ends the holds of one [`Held::Abandoned`]. Releasing a request twice in one call is harmless.
+    /// Releases the request and the region that one [`Held::Abandoned`] holds. Releasing a request
+    /// twice in one call, as a group does, is harmless.
     pub(super) fn let_go(&mut self, request: RequestIndex, span: Span, common: &mut Common) {
         self.requests.get(request).release();
         common.regions.release(span.region);

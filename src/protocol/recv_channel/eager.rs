@@ -78,12 +78,13 @@ impl RecvChannel {
         let error = reason::to_error(reason, Side::Receiver, &outbox.terms.name);
         self.requests.get(place.0).fail(&error);
         self.finish_empty(place, span, common);
-        // This outranks a close that came before the buffer did.
+        // This error replaces that of a close which came before the buffer was posted.
         self.failure = None;
         self.revoke(reason, &error, outbox, common);
     }
 
-    /// Takes an `Eager` frame. Returns the payload with its buffer, if it has one already.
+    /// Handles an `Eager` frame. Returns the payload with its buffer, if the message is whole and a
+    /// buffer is posted for it.
     #[inline]
     pub fn handle_eager<'a>(
         &mut self,

@@ -21,11 +21,11 @@ pub(super) struct Early {
 pub(super) enum Held {
     /// The payload of an eager message, and the profile's time of its arrival.
     Eager(Vec<u8>, Duration),
-    /// The place of a rendezvous message of this length.
+    /// The placeholder that a `Reserve` frame keeps for a rendezvous message of this length.
     Reserved(u64),
-    /// The place of the message that a buffer of an abandoned receive may get.
+    /// The placeholder for the message that a buffer of an abandoned receive may get.
     Abandoned((RequestIndex, u8), Span, Lifetime),
-    /// A copy of the message that such a buffer got.
+    /// A copy of the message that a buffer of an abandoned receive got.
     Returned(Vec<u8>, Lifetime),
 }
 
@@ -110,7 +110,7 @@ impl RecvChannel {
                 let delivery = self.deliver(place, span, payload.len(), outbox, common)?;
                 return Some((delivery, payload));
             }
-            // Its credit, if it was eager, went back when it met its first buffer.
+            // If the message was eager, its credit went back when it met the abandoned buffer.
             Some(Held::Returned(payload, _)) => {
                 self.stats.eager_pool_bytes -= payload.capacity() as u64;
                 let delivery = self.assign(place, span, payload.len(), outbox, common)?;

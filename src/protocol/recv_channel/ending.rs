@@ -36,7 +36,8 @@ impl RecvChannel {
             reason::note_failure(common, error, waiting().next().is_some());
             error.clone()
         });
-        // Every buffer is marked before its request is seen to fail.
+        // All buffers are marked first, because a request's holder may read them as soon as the
+        // request has failed.
         waiting().for_each(|it| self.requests.get(it.request).set_no_message(it.part));
         waiting().for_each(|it| self.requests.get(it.request).fail(error));
         self.partial = None;
@@ -71,7 +72,7 @@ impl RecvChannel {
         self.release(is_free, Tokens::quarantine, common);
     }
 
-    /// Closes from this side, dropping the messages that have not been received.
+    /// Closes the channel from this side, and drops the early messages.
     pub(in crate::protocol) fn revoke(
         &mut self,
         reason: Reason,
@@ -87,7 +88,8 @@ impl RecvChannel {
         }
     }
 
-    /// No more frames will come. Early messages stay, to be received.
+    /// Ends the channel, because no more frames will come. Early messages stay, and can still be
+    /// received.
     pub(in crate::protocol) fn end(&mut self, error: &Error, common: &mut Common) {
         self.fail(error, common);
         self.phase = Phase::Ended;

@@ -25,7 +25,8 @@ impl RecvChannel {
                 open.waits_for = WaitsFor::Network;
             }
         } else if let Some(buffer) = self.deferred.iter().find(|it| it.place.0 == index) {
-            // It stands behind a receive whose cancellation the peer's engine has yet to answer.
+            // The buffer is deferred behind an abandoned receive, whose cancellation the peer's
+            // engine has yet to answer.
             (open.tag, open.size) = (Some(buffer.tag), Some(buffer.span.len as u64));
             open.waits_for = WaitsFor::Network;
         }

@@ -18,8 +18,9 @@ use crate::protocol::wire::{Contents, WriteData};
 struct AdvertFrame(FrameHeader, Advert, Target);
 
 impl RecvChannel {
-    /// Where a packet costs a system call, advertisements are put off while the sender has enough
-    /// offers to go on with, but no longer than until the clock moves.
+    /// Whether to advertise the unadvertised buffers now. Where a packet costs a system call,
+    /// advertisements are put off while the sender has enough offers to go on with, but only until
+    /// the next tick.
     #[inline(always)]
     pub(super) fn is_advertising_due(&mut self, common: &mut Common) -> bool {
         if self.posted.unadvertised() == 0 || !self.advertising {
@@ -95,7 +96,9 @@ impl RecvChannel {
         match position.and_then(|position| Some((position, self.posted.get_mut(position)?))) {
             Some((_, buffer)) if buffer.claim == Claimed::No => buffer.claim = Claimed::Reserved,
             Some((position, _)) => {
-                // Until now the entry has counted as an offer that the sender could go on with.
+                // The entry was `Overtaken`, and only waited for this frame. Until now it has
+                // counted as an offer that the sender could go on with, so advertisements may be
+                // due.
                 self.posted.remove(position);
                 self.advertise_if_due(outbox, common);
             }

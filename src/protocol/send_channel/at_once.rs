@@ -1,5 +1,5 @@
-//! The usual send, which nothing is in the way of, and which passes by the channel's queues.
-//! Any other send is left to [`SendChannel::send`].
+//! The usual send, which has nothing in its way and so bypasses the channel's queues. Any other
+//! send is left to [`SendChannel::send`].
 
 use std::ptr::NonNull;
 
@@ -16,8 +16,8 @@ use crate::protocol::transfer::{Write, is_one_piece};
 use crate::protocol::wire::{Contents, Token, WriteData};
 
 impl SendChannel {
-    /// The request for the next send, unless [`SendChannel::should_gather`] would have something
-    /// to say or to note.
+    /// A free request for the next send. `None` if the general path must run, because
+    /// [`SendChannel::should_gather`] would gather the send or has a burst to keep track of.
     #[inline(always)]
     fn vacant_request(&self, common: &Common) -> Option<Vacant<'_>> {
         match self.requests.newest_if_vacant() {
@@ -46,8 +46,8 @@ impl SendChannel {
     }
 
     /// Makes an eager send of host memory that [is within the limit](Self::is_within_limit), and
-    /// writes the start of its frame into `room`. The send is done already: the engine copies the
-    /// payload behind that start, and posts the packet or holds it.
+    /// writes the start of its frame into `room`. The request is complete already, so the engine
+    /// must copy the payload behind that start, and then post the packet or hold it.
     #[inline(always)]
     pub fn send_at_once(
         &mut self,
@@ -81,8 +81,9 @@ impl SendChannel {
         Some(request)
     }
 
-    /// The one write with CQ data that moves a whole message into the buffer on offer, and its
-    /// target on `rail`. Nothing changes until the engine reports that the provider has taken it.
+    /// Plans a single write with CQ data that moves a whole message into the buffer on offer, and
+    /// gives its target on `rail`. Nothing changes until the engine reports that the provider has
+    /// taken the write.
     #[inline(always)]
     pub fn write_at_once(
         &self,
@@ -107,7 +108,7 @@ impl SendChannel {
             signalled: true,
             data: data.with(Contents::Message, outbox.checkpoints.epoch()),
         };
-        // A channel that has stopped keeps no offers.
+        // The phase needs no check, because a channel that has stopped keeps no offers.
         (self.vacant_request(common).is_some()
             && outbox.writing.is_empty()
             && is_rendezvous
@@ -117,7 +118,8 @@ impl SendChannel {
         .then(|| (write, offer.targets[rail % MAX_RAILS]))
     }
 
-    /// The provider has copied the bytes of that write, so the send is done.
+    /// The provider has copied the bytes of the write that [`SendChannel::write_at_once`] planned,
+    /// so the send is complete.
     #[inline(always)]
     pub fn handle_write_injected(
         &mut self,
@@ -127,7 +129,7 @@ impl SendChannel {
         common: &mut Common,
     ) -> &Request {
         self.count_write((source, rail), outbox, common);
-        // No checkpoint waits for a write of the current epoch.
+        // The result can be ignored: no checkpoint waits for a write of the current epoch.
         (outbox.checkpoints).handle_write_completed(write.data.epoch_parity());
         let vacant = self.requests.newest_if_vacant();
         vacant
@@ -135,7 +137,8 @@ impl SendChannel {
             .open_done(source.len)
     }
 
-    /// The provider has taken that write, which is the send's only part.
+    /// The provider has taken the write that [`SendChannel::write_at_once`] planned. That write is
+    /// the send's only part.
     #[inline(always)]
     pub fn handle_write_started(
         &mut self,

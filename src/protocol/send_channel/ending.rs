@@ -83,7 +83,7 @@ impl SendChannel {
         }
     }
 
-    /// Ends without a handshake, because there is nobody to have it with.
+    /// Ends the channel without a handshake, because the receiver is gone or never existed.
     pub(in crate::protocol) fn end(
         &mut self,
         error: &Error,

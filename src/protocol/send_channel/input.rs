@@ -14,7 +14,7 @@ use crate::protocol::outbox::Outbox;
 use crate::protocol::reason::{self, Side};
 
 impl SendChannel {
-    /// Takes an `Advert` frame for a channel that [is open](Self::is_open).
+    /// Handles an `Advert` frame for a channel that [is open](Self::is_open).
     #[inline(always)]
     pub(in crate::protocol) fn handle_advert(
         &mut self,

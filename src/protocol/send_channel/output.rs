@@ -9,7 +9,8 @@ use crate::protocol::transfer::{Write, next_write};
 use crate::protocol::wire::{Contents, HEADER_LEN};
 
 impl SendChannel {
-    /// Notes that a frame of the channel has its place among the peer's packets.
+    /// Notes that a frame of the channel has gone into the peer's next packet, so that the current
+    /// epoch covers the frame.
     #[inline]
     pub fn note_sequenced(&mut self, outbox: &mut Outbox, common: &mut Common) {
         outbox.note_message(&mut self.epoch, common);
@@ -81,8 +82,8 @@ impl SendChannel {
         self.transfers[message].piece(write.len, rail)
     }
 
-    /// The provider has taken the next write. The channel then goes to the back of the peer's
-    /// line, unless it is in the middle of its turn.
+    /// The provider has taken the next write. The channel then goes to the back of
+    /// `outbox.writing`, unless its turn covers more pieces of the same message.
     #[inline]
     pub fn handle_write_posted(
         &mut self,
@@ -127,7 +128,7 @@ impl SendChannel {
         outbox.note_message(&mut self.epoch, common);
     }
 
-    /// A write has ended. After a failure, the peer has been failed first.
+    /// Reports that a write has ended. If the write failed, the peer must have been lost first.
     #[inline]
     pub(in crate::protocol) fn handle_write_end(
         &mut self,
