@@ -68,7 +68,8 @@ impl ChannelStats {
         self.empty_messages += u64::from(len == 0);
     }
 
-    /// Raises each count of the past to what it was `earlier`.
+    /// Raises each cumulative counter to at least its value in `earlier`, so that none goes
+    /// backwards.
     fn keep_up_with(&mut self, earlier: &Self) {
         for (now, before) in [
             (&mut self.eager_messages, earlier.eager_messages),
@@ -126,7 +127,7 @@ counters! {
         sends,
         /// Their payload bytes.
         bytes,
-        /// Sends from or to GPU memory, empty ones apart.
+        /// Sends from or to GPU memory, not counting empty ones.
         #[serde(default)]
         gpu_sends,
         /// Their payload bytes.
@@ -147,7 +148,7 @@ counters! {
 counters! {
     /// Messages in one direction.
     Traffic {
-        /// By either path.
+        /// Messages by either path.
         messages,
         /// Those that went eagerly.
         eager_messages,
@@ -163,9 +164,10 @@ counters! {
         packets,
         /// RDMA writes.
         writes,
-        /// The bytes of both, with our headers.
+        /// The bytes of the packets and the writes, with our headers.
         bytes,
-        /// Posts that the provider put off, because its queue was full or it had no connection.
+        /// Posts that the provider refused for the moment, because its queue was full or it had no
+        /// connection.
         refusals,
     }
 }

@@ -16,11 +16,12 @@ use crate::config::variable;
 use crate::{Config, Error, ErrorKind, Result};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
-/// How much longer than a join's timeout we wait for the server to name the missing ranks.
+/// How much longer than a join's timeout we wait for the server's answer, which names the missing
+/// ranks.
 const VERDICT_GRACE: Duration = Duration::from_secs(2);
 const FIRST_RETRY: Duration = Duration::from_millis(5);
 const SLOWEST_RETRY: Duration = Duration::from_millis(250);
-/// Thousands of workers may ask one name server.
+/// The longest pause between look-ups of a name. Thousands of workers may ask one name server.
 const SLOWEST_LOOKUP: Duration = Duration::from_secs(1);
 
 /// A named job, and who this process is in it.
@@ -221,7 +222,8 @@ impl Job {
         }
     }
 
-    /// Joins, trying again while the server is yet to start or is an earlier run's that ends.
+    /// Joins, and tries again while the server has yet to start, or is that of an earlier run and
+    /// about to end.
     pub(super) fn take_seat(&self, deadline: Deadline) -> Result<(Client, Seat)> {
         let (address, settings) = self.meeting_point()?;
         let left = || deadline.map_or(Duration::MAX, |at| at - Instant::now());

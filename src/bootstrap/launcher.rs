@@ -30,9 +30,9 @@ pub struct Launch {
     pub rank: usize,
     pub world_size: usize,
     pub address: String,
-    /// The address need not be on rank 0's host, and a server may be there already.
+    /// Whether the address may be on another host than rank 0's, and a server may be there already.
     pub is_on_any_host: bool,
-    /// This is the first rank on its host.
+    /// Whether this is the first rank on its host.
     pub is_first_here: bool,
 }
 
@@ -217,7 +217,8 @@ fn loopback_address(job: &str) -> String {
 }
 
 /// MPICH gives a job no id, so the process that started this host's ranks stands for it. That
-/// process made the socket in `PMI_FD`, which finds it through any wrapper script.
+/// process made the socket in `PMI_FD`, so the socket's credentials name it even through a wrapper
+/// script.
 fn mpich_proxy(socket: Option<usize>) -> u32 {
     let mut maker = libc::ucred {
         pid: 0,

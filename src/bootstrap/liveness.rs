@@ -2,8 +2,9 @@
 //!
 //! The kernel answers for a process that computes or is stopped, so only the host's silence ends a
 //! connection. While a connection is idle, TCP keepalive sees to that. While it has data to
-//! deliver, keepalive rests, and [`Liveness`] takes over. `TCP_USER_TIMEOUT` cannot: it also ends a
-//! connection whose peer answers every probe but keeps its window closed, as a paused worker does.
+//! deliver, keepalive sends no probes, and [`Liveness`] takes over. `TCP_USER_TIMEOUT` cannot: it
+//! also ends a connection whose peer answers every probe but keeps its window closed, as a paused
+//! worker does.
 
 use std::io;
 use std::net::TcpStream;
@@ -17,7 +18,7 @@ pub const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Watches the host at the other end of one connection.
 pub struct Liveness {
-    /// `None` is never.
+    /// The peer timeout. `None` is never.
     timeout: Option<Duration>,
     /// How many segments had arrived at the last check.
     segments: u32,

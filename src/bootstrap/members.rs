@@ -32,7 +32,7 @@ impl Member {
         &self.name
     }
 
-    /// Where it runs. This is a label: nothing resolves it or connects to it.
+    /// The host on which the member runs. This is a label: nothing resolves it or connects to it.
     pub fn host(&self) -> &str {
         &self.host
     }

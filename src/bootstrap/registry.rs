@@ -22,18 +22,18 @@ pub type Outbox = Vec<(Vec<ClientId>, Reply)>;
 pub struct Registry {
     job: String,
     membership: Membership,
-    /// By rank. All of them agree on the world size.
+    /// The workers that wait to join, by rank. All of them agree on the world size.
     lobby: BTreeMap<usize, Waiter>,
     /// The latest group. An earlier one lives on only in `dismissed`.
     group: Option<Group>,
-    /// The workers of failed groups, with the answer to all that they ask.
+    /// The workers of failed groups, each with the error that answers all its requests.
     dismissed: HashMap<ClientId, Error>,
 }
 
 struct Waiter {
     client: ClientId,
     identity: Identity,
-    /// `None` is later than the clock can tell.
+    /// `None` if the deadline is too far off for the clock.
     deadline: Option<Instant>,
 }
 
@@ -41,7 +41,7 @@ struct Group {
     /// By rank.
     clients: Vec<ClientId>,
     ranks: HashMap<ClientId, usize>,
-    /// By rank, those that wait: with a value in an all-gather, with none in a barrier.
+    /// The workers that wait, by rank: with a value in an all-gather, with none in a barrier.
     arrived: BTreeMap<usize, Option<Vec<u8>>>,
     gathered_bytes: usize,
 }
@@ -64,7 +64,7 @@ impl Registry {
             || self.lobby.values().any(|waiter| waiter.client == client)
     }
 
-    /// Whether no worker and no member would miss this job.
+    /// Whether the job has no workers and no members, so that it can be forgotten.
     pub fn is_vacant(&self) -> bool {
         self.membership.members.is_empty()
             && self.lobby.is_empty()
@@ -156,7 +156,8 @@ impl Registry {
         }
     }
 
-    /// The size that the list states, or else the workers that came first.
+    /// The size of the list of members, or else the size that the first workers to join have
+    /// stated.
     fn world_size(&self) -> Option<usize> {
         if !self.membership.members.is_empty() {
             return Some(self.membership.members.len());

@@ -31,7 +31,8 @@ impl Settings {
         })
     }
 
-    /// Clients check this too: the server that they would wait for cannot exist.
+    /// Fails if `server` is not on loopback and there is no token. Clients check this too, because
+    /// the server that they would wait for cannot exist.
     pub fn require_token_for(&self, server: SocketAddr) -> Result<()> {
         if self.token.is_empty() && !server.ip().to_canonical().is_loopback() {
             return Err(refusal(format!(

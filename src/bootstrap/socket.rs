@@ -35,8 +35,8 @@ pub fn interest(socket: &impl AsRawFd, events: libc::c_short) -> libc::pollfd {
 
 /// Sleeps until a socket is ready or `deadline` has passed.
 ///
-/// Socket timeouts and `nanosleep` would not do: after each signal the first start again, and the
-/// second gains the timer's slack.
+/// Socket timeouts and `nanosleep` would not do: after each signal a socket timeout starts again,
+/// and `nanosleep` adds the timer's slack.
 pub fn poll(sockets: &mut [libc::pollfd], deadline: Deadline) {
     loop {
         let millis = deadline.map_or(-1, |deadline| {
@@ -122,7 +122,7 @@ fn finish_connecting(socket: Socket) -> io::Result<TcpStream> {
     Ok(socket.into())
 }
 
-/// Makes a new connection prompt and non-blocking, and starts watching its other host.
+/// Makes a new connection non-blocking, sets `TCP_NODELAY`, and starts watching the other host.
 pub fn prepare(stream: &TcpStream, peer_timeout: Option<Duration>) -> io::Result<Liveness> {
     stream.set_nonblocking(true)?;
     stream.set_nodelay(true)?;
@@ -149,7 +149,8 @@ impl TimedStream {
         self.stream.shutdown(Shutdown::Write)
     }
 
-    /// The call comes before any look at the clock: what arrived during a pause is not late.
+    /// Repeats `call` until the socket is ready. The call is always tried once more after the
+    /// deadline, so what arrived while this process was paused does not count as late.
     fn when_ready(
         &mut self,
         events: libc::c_short,

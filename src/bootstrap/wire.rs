@@ -30,7 +30,7 @@ pub const MAX_HELLO: usize = 1024;
 pub const MAX_REQUEST: usize = 4 << 20;
 pub const MAX_REPLY: usize = MAX_GATHERED + (MAX_WORKERS + 2) * HEADER;
 
-/// The kinds of failure that travel, in the order of their codes.
+/// The kinds of error that a reply can carry, in the order of their codes.
 const KINDS: [ErrorKind; 4] = [
     ErrorKind::Bootstrap,
     ErrorKind::MembershipChanged,
@@ -196,7 +196,7 @@ pub fn body_len(header: [u8; HEADER], limit: usize) -> Option<usize> {
     (len <= limit).then_some(len)
 }
 
-/// Refuses a name that is empty, cannot travel, or would garble a message or a listing.
+/// Refuses a name that is empty, is too long for a frame, or would garble a message or a listing.
 pub fn check_name(what: &str, name: &str) -> Result<()> {
     let garbles = |c: char| c.is_whitespace() || c.is_control();
     if name.is_empty() || name.len() > MAX_NAME || name.contains(garbles) {

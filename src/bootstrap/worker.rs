@@ -9,11 +9,11 @@ use super::wire::{MAX_VALUE, Reply, Request, Seat};
 use super::{Job, Server, refusal};
 use crate::{ErrorKind, Handle, Result};
 
-/// This process's place in a job. Dropping it leaves the job. If this process hosts the server,
-/// that waits for a paused worker which has yet to read the result of its last call.
+/// This process's place in a job. Dropping the worker leaves the job. If this process hosts the
+/// server, the drop waits for a paused worker which has yet to read the result of its last call.
 ///
-/// All workers must make the same barriers and all-gathers, in the same order. These sleep for
-/// as long as the others take, and fail with
+/// All workers must make the same barriers and all-gathers, in the same order. These calls sleep
+/// for as long as the others take, and fail with
 /// - [`ErrorKind::PeerLost`] once a worker or the server has left or died, or its host has been
 ///   silent for [`Config::peer_timeout`](crate::Config::peer_timeout);
 /// - [`ErrorKind::MembershipChanged`] once this worker's rendezvous id is old.
@@ -22,7 +22,7 @@ use crate::{ErrorKind, Handle, Result};
 pub struct Worker {
     job: Job,
     seat: Seat,
-    // Declared first, so that the others hear which rank left before the server stops.
+    // Declared before the server, so that the others hear which rank left before the server stops.
     client: Mutex<Client>,
     _hosted: Option<Server>,
 }
@@ -52,7 +52,7 @@ impl Worker {
         self.seat.rendezvous_id
     }
 
-    /// Waits until every worker has called it.
+    /// Waits until every worker has called `barrier`.
     pub fn barrier(&self) -> Result<()> {
         self.ask(&Request::Barrier, done)
     }

@@ -15,7 +15,7 @@ impl DeviceFilter {
     /// It also takes the plugin's names for groups, such as `eth0+eth1` and `eth0+eth1@tcp`.
     pub fn parse(text: &str) -> Option<Self> {
         let mut filter = Self::parse_as_nccl(text)?;
-        // An interface's own name may hold either mark, so the whole entry stays.
+        // An interface's own name may hold a `+` or an `@`, so the whole entry stays too.
         let names = filter.entries.iter().flat_map(|entry| {
             let members = entry.split('@').next().unwrap_or(entry).split('+');
             members.chain([entry.as_str()])

@@ -32,7 +32,7 @@ pub(crate) fn unwrapped(text: &str) -> &str {
 /// takes those literally: an empty `FI_PROVIDER` hides every provider.
 #[derive(Debug)]
 pub struct Misread {
-    /// Its name.
+    /// The variable's name.
     pub name: String,
     given: String,
     /// The value that libfabric should see. `None` is unset.

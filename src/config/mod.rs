@@ -70,7 +70,7 @@ pub struct Values {
     pub ordered_writes: Option<bool>,
     /// With `%h`, `%p` and `%r` not yet expanded. `Some` turns profiling on.
     pub stats_file: Option<PathBuf>,
-    /// The time between two writes of that file.
+    /// The time between two writes of the stats file.
     pub stats_interval: Duration,
     /// `HOST:PORT`.
     pub bootstrap: Option<String>,

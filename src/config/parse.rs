@@ -124,7 +124,7 @@ pub(super) fn provider(text: &str) -> Option<String> {
 
 pub(super) fn host_and_port(text: &str) -> Option<String> {
     let (host, port) = text.rsplit_once(':')?;
-    // A join waits for a name to resolve, so what can never be one must be refused here.
+    // A join waits for a name to resolve, so text that can never be a name must be refused here.
     let is_name =
         !host.is_empty() && !host.contains(|c: char| c.is_whitespace() || ":/[".contains(c));
     let unscoped = host.trim_matches(['[', ']']).split('%').next()?;

@@ -20,9 +20,9 @@ pub(super) const BOOTSTRAP_TOKEN: &str = "FABWIRE_BOOTSTRAP_TOKEN";
 /// A row of the table.
 pub(super) struct Setting {
     pub name: &'static str,
-    /// Read when `name` is not set.
+    /// Another variable, which is read when `name` is not set.
     pub fallback: Option<&'static str>,
-    /// What it decides, as a phrase.
+    /// What the setting decides, as a phrase.
     pub help: &'static str,
     pub allowed: &'static str,
     /// Shown when `show` gives nothing.

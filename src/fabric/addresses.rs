@@ -17,8 +17,8 @@ use super::socket::{self, Probe};
 use super::sys;
 use crate::error::{Error, ErrorKind, Result};
 
-/// A tcp peer needs a socket, and two while both sides connect at once. Without them the
-/// provider asks for a retry for ever.
+/// A tcp peer needs a socket, and two while both sides connect at once. Without those descriptors
+/// the provider returns `-FI_EAGAIN` for ever.
 const DESCRIPTORS_FOR_A_PEER: usize = 2;
 
 pub(super) struct Addresses {
@@ -29,8 +29,8 @@ pub(super) struct Addresses {
     is_efa: bool,
     /// On shm only.
     membership: Option<Membership>,
-    /// On shm 1.17 every send spins on a lock that the peer holds while it polls. If the peer
-    /// was killed just then, a send never returns.
+    /// Whether a peer's process is checked before each post. On shm 1.17 every send spins on a lock
+    /// that the peer holds while it polls. If the peer was killed just then, a send never returns.
     watches_owners: bool,
     by_bytes: HashMap<Vec<u8>, u64>,
     entries: HashMap<u64, Entry>,
@@ -38,20 +38,24 @@ pub(super) struct Addresses {
 
 struct Entry {
     bytes: Vec<u8>,
-    /// An entry outlives its users on shm, while its peer is open: the provider follows the
-    /// entry whenever that peer's commands arrive, without checking that it is still there.
-    /// On EFA it stays for good. Removing it would restart the numbering of messages on our side
+    /// How many times the address is inserted.
+    ///
+    /// On shm an entry outlives its users while its peer is open: the provider follows the entry
+    /// whenever that peer's commands arrive, without checking that the entry is still there. On EFA
+    /// an entry stays for good. Removing it would restart the numbering of messages on our side
     /// only, crash when a packet to the peer times out, and fail the peer's writes to us.
     users: usize,
     mailbox: Option<Mailbox>,
-    /// Only where [`Addresses::watches_owners`].
+    /// The peer's process. `None` unless [`Addresses::watches_owners`] is true.
     owner: Option<Owner>,
-    /// The peer's process, once the engine has named it. A killed one leaves its mailbox behind.
+    /// The id of the peer's process, once the engine has given it. A killed process leaves its
+    /// mailbox behind, so the file alone does not tell.
     local_pid: Option<u32>,
     probe: Probe,
 }
 
-/// Room for any address, aligned for any provider, and a terminated string whatever it holds.
+/// Room for any address, aligned for any provider. Zeroes follow the address, so a provider that
+/// reads it as a string finds an end.
 #[repr(align(8))]
 struct Padded([u8; 128]);
 
@@ -173,7 +177,8 @@ impl Addresses {
         Ok(PeerAddress(id))
     }
 
-    /// The provider accepts a name that does not exist, and then mixes up its table of peers.
+    /// On shm, checks that the peer's endpoint exists and that both sides have room for each other.
+    /// The provider would accept a name that does not exist, and then mix up its table of peers.
     fn admit_on_shm(&self, address: &[u8]) -> Result<Option<(Mailbox, Vec<u8>)>> {
         let Some(membership) = &self.membership else {
             return Ok(None);

@@ -21,7 +21,7 @@ pub struct Bare {
     peer: Option<PeerAddress>,
     memory: *mut u8,
     len: usize,
-    /// Raw, because the provider writes to them while we hold `&mut self`.
+    /// A raw pointer, because the provider writes to the contexts while we hold `&mut self`.
     contexts: NonNull<[Context]>,
     descriptor: Descriptor,
     /// The provider's own limits, which may be wider than those that the engine keeps to.
@@ -32,7 +32,7 @@ pub struct Bare {
     completions: Vec<Completion>,
 }
 
-// SAFETY: it owns the contexts, and the memory is not tied to a thread.
+// SAFETY: a `Bare` owns its contexts, and the memory is not tied to a thread.
 unsafe impl Send for Bare {}
 
 fn invalid(message: impl Into<String>) -> Error {
@@ -186,7 +186,7 @@ impl Bare {
 impl Drop for Bare {
     fn drop(&mut self) {
         match self.endpoint.close() {
-            // SAFETY: they came from a box, and the closed endpoint touches them no more.
+            // SAFETY: the contexts came from a box, and the closed endpoint touches them no more.
             Ok(()) => drop(unsafe { Box::from_raw(self.contexts.as_ptr()) }),
             Err(error) => log::warn!("{error}"),
         }

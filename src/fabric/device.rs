@@ -24,7 +24,7 @@ struct Inner {
     trial: OnceLock<Result<Trial>>,
 }
 
-/// What only an open endpoint can tell.
+/// What can only be learnt by opening a trial endpoint on the device.
 #[derive(Clone)]
 #[cfg_attr(
     not(feature = "nccl"),
@@ -60,7 +60,8 @@ impl Device {
         }))
     }
 
-    /// The kernel's name for it, such as `eth0` or `mlx5_0`. No two discovered devices share one.
+    /// The kernel's name for the device, such as `eth0` or `mlx5_0`. No two discovered devices
+    /// share a name.
     pub fn name(&self) -> &str {
         &self.0.candidate.name
     }
@@ -70,17 +71,18 @@ impl Device {
         &self.0.candidate.provider.name
     }
 
-    /// Its PCI function's folder in sysfs, with every link resolved. Virtual devices have none.
+    /// The sysfs folder of the device's PCI function, with every link resolved. Virtual devices
+    /// have none.
     pub fn pci_path(&self) -> Option<&Path> {
         self.0.candidate.hardware.pci_path.as_deref()
     }
 
-    /// Its node GUID or MAC address, or a number made from its name if it has neither.
+    /// The device's node GUID or MAC address, or a number made from its name if it has neither.
     pub fn guid(&self) -> u64 {
         self.0.candidate.hardware.guid
     }
 
-    /// Its port on the NIC, counted from 1.
+    /// The device's port on the NIC, counted from 1.
     pub fn port(&self) -> u32 {
         self.0.candidate.hardware.port
     }
@@ -108,12 +110,13 @@ impl Device {
         trial.map_err(Error::to_string)?.gpu.clone()
     }
 
-    /// Fails if no endpoint opens on it.
+    /// Fails if no endpoint opens on the device.
     pub(super) fn try_open(&self) -> Result<()> {
         self.run_trial().clone().map(drop)
     }
 
-    /// Spares this device a trial endpoint: it can do what `twin`, a NIC of its model, can.
+    /// Spares this device a trial endpoint, by taking the results of `twin`, a NIC of the same
+    /// model.
     pub(super) fn copy_trial(&self, twin: &Self) {
         self.0.trial.get_or_init(|| twin.run_trial().clone());
     }
@@ -186,7 +189,8 @@ impl Device {
         })))
     }
 
-    /// Makes now the calls to the GPU's driver that opening this many endpoints would make later.
+    /// Makes now the calls to the GPU's driver that opening this many endpoints would otherwise
+    /// make later, when they could deadlock with NCCL.
     pub(crate) fn prepare(&self, endpoints: usize) -> Result<()> {
         super::domain::open_ahead(&self.0.info, endpoints)
     }

@@ -24,7 +24,7 @@ use crate::error::{Error, ErrorKind, Result};
 /// Tried in this order. Any other provider is used only by name, or when these offer nothing.
 const PREFERRED: [&str; 5] = [EFA_DIRECT, "efa", "cxi", "verbs;ofi_rxm", "tcp"];
 
-/// Older ones load all the same, and Ubuntu 22.04's is 1.11.
+/// The dynamic linker loads an older libfabric without complaint, and Ubuntu 22.04 has 1.11.
 const OLDEST_LIBFABRIC: (u32, u32) = (1, 17);
 
 /// Before this libfabric, efa-direct does not say whether a write uses up a receive, and so is
@@ -34,13 +34,13 @@ const FIRST_SOUND_EFA_DIRECT: (u32, u32) = (2, 4);
 /// A device that is not used.
 #[derive(Clone, Debug)]
 pub struct PassedOver {
-    /// The provider that offers it, if any does.
+    /// The provider that offers the device, if any does.
     pub provider: Option<String>,
-    /// The kernel's name for it.
+    /// The kernel's name for the device.
     pub name: String,
-    /// Why not, as a clause.
+    /// Why the device is not used, as a clause.
     pub reason: String,
-    /// Whether it was wanted, and failed.
+    /// Whether the device was wanted, and failed.
     is_failure: bool,
 }
 
@@ -54,7 +54,7 @@ struct Search<'a> {
 pub(super) fn discover(values: &Values) -> Result<Vec<Device>> {
     static WARNED: Once = Once::new();
     require_supported(libfabric_version())?;
-    // Short of descriptors, providers list fewer devices and give no error.
+    // When descriptors are short, providers list fewer devices and give no error.
     require_descriptors(DESCRIPTORS_FOR_AN_ENDPOINT, "look for network devices")?;
     let mut search = Search::new(values);
     let devices = search.run();
@@ -186,7 +186,8 @@ impl<'a> Search<'a> {
     }
 }
 
-/// Tells whether an endpoint opens on each of one provider's devices, as cheaply as that can be.
+/// Makes a function that tells, as cheaply as it can, whether an endpoint opens on a device. Call
+/// it for the devices of one provider.
 fn opener() -> impl FnMut(&Device) -> Result<(), String> {
     let mut opened: Vec<Device> = Vec::new();
     move |device| {
@@ -195,11 +196,13 @@ fn opener() -> impl FnMut(&Device) -> Result<(), String> {
             device.candidate().provider.family,
             opened.iter().find(is_alike),
         ) {
-            // Only the address can be at fault, as an IPv6 one is until it has been found unique.
+            // Only the address can be at fault: an IPv6 address cannot be bound until duplicate
+            // address detection has passed.
             (Family::Tcp, _) => (device.info().socket_address()).map_or(Ok(()), socket::try_bind),
             // There is no other device to choose, and a trial would install signal handlers.
             (Family::Shm, _) => Ok(()),
-            // A host has up to 32 of them, and none needs an address to be set up.
+            // A host has up to 32 such NICs, and none needs an IP address to be set up, so one
+            // trial stands for all of a model.
             (Family::Efa | Family::Cxi, Some(twin)) => {
                 device.copy_trial(twin);
                 Ok(())

@@ -25,20 +25,20 @@ const MOST_OPENED_AHEAD: usize = 4;
 pub(super) struct Domain {
     pub fabric: *mut sys::fid_fabric,
     pub domain: *mut sys::fid_domain,
-    /// Some providers keep pointers into it.
+    /// Some providers keep pointers into this `fi_info`.
     info: Info,
-    /// Its stock's [`Stock::token`], while it is in use.
+    /// A clone of [`Stock::token`], while the domain is in use.
     token: Option<Arc<()>>,
 }
 
-// SAFETY: under FI_THREAD_DOMAIN any thread may call, one at a time, and it has one user.
+// SAFETY: under FI_THREAD_DOMAIN any thread may call, one at a time, and a domain has one user.
 unsafe impl Send for Domain {}
 
 /// The domains of one kind.
 struct Stock {
     kind: Kind,
     spares: Vec<Domain>,
-    /// Has a clone for each domain in use.
+    /// Each domain in use holds a clone, so the reference count tells how many are in use.
     token: Arc<()>,
 }
 
@@ -48,7 +48,7 @@ type Kind = (u32, String, bool);
 
 static STOCKS: Mutex<Vec<Stock>> = Mutex::new(Vec::new());
 
-/// The kind of `info`'s domains, if they are kept.
+/// The [`Kind`] of `info`'s domains, if such domains are kept as spares.
 fn kept_kind(info: &Info) -> Option<Kind> {
     let is_kept = info.provider().is_efa_protocol()
         && libfabric_version() < (2, 0)
@@ -113,7 +113,7 @@ impl Domain {
         }
     }
 
-    /// Closes it, or keeps it as a spare. Everything that was opened in it must be closed.
+    /// Closes the domain, or keeps it as a spare. Everything that was opened in it must be closed.
     pub fn close(mut self) -> Result<()> {
         if let Some(kind) = kept_kind(&self.info) {
             self.token = None;

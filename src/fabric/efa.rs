@@ -1,5 +1,5 @@
-//! What the `efa` provider needs around it. It runs a protocol of its own in software, which
-//! was not written for peers that fail. `efa-direct` has none, and needs little of this.
+//! Workarounds for the `efa` provider. It runs a protocol of its own in software, which was not
+//! written for peers that fail. `efa-direct` has no such protocol, and needs few of them.
 
 use std::collections::HashMap;
 use std::ffi::c_int;
@@ -16,8 +16,8 @@ use crate::error::{Error, ErrorKind, Result};
 /// The NIC's status for "the destination queue pair does not exist".
 pub(super) const NO_SUCH_QUEUE_PAIR: c_int = 9;
 
-/// The provider registers a packet of 9 KiB for each entry of its two queues, which by default
-/// comes to 107 MiB.
+/// The length to which the provider's two queues are cut. It registers a packet of 9 KiB for each
+/// entry, which at its default lengths comes to 107 MiB.
 pub(super) const QUEUE_SIZE: usize = 768;
 
 /// How long a close polls for our last operations to end.
@@ -26,8 +26,9 @@ pub(super) const FLUSH_TIME: Duration = Duration::from_millis(250);
 /// How long a close waits for `fi_close` of the endpoint.
 const CLOSE_TIME: Duration = Duration::from_secs(3);
 
-/// The provider numbers its messages, and a failed one leaves a gap that its peer waits at for
-/// ever. Once 16,384 more are queued behind the gap, the peer's process is aborted.
+/// How many more operations may be posted to a peer after one has failed. The provider numbers its
+/// messages, and a failed one leaves a gap at which the peer waits for ever. Once 16,384 more are
+/// queued behind the gap, the peer's process is aborted.
 const POSTS_AFTER_A_GAP: u32 = 4096;
 
 /// An address as the NIC's own id and the queue pair's number. The bytes may be garbage.
@@ -37,11 +38,11 @@ pub(super) fn describe(address: &[u8]) -> Option<String> {
     Some(format!("efa://[{}]:{queue_pair}", Ipv6Addr::from(*nic)))
 }
 
-/// Our transmissions that are in the provider's hands.
+/// Our sends, writes and reads that are in the provider's hands.
 ///
-/// The provider gets a ticket in place of each context. Before 2.4 it reports an error for each
-/// failed packet of an operation, and the second would otherwise end whichever operation has
-/// the context by then.
+/// The provider gets a ticket in place of each context. Before libfabric 2.4 it reports an error
+/// for each failed packet of an operation, and the second error would otherwise end whichever
+/// operation has the context by then.
 #[derive(Default)]
 pub(super) struct Tickets {
     slots: Vec<Slot>,
@@ -93,7 +94,7 @@ impl Tickets {
         Ok(NonNull::dangling().with_addr(ticket))
     }
 
-    /// Ends a ticket, and gives what it stood for unless it had ended before.
+    /// Ends a ticket, and gives its context and its peer. `None` if the ticket had ended before.
     pub fn redeem(&mut self, ticket: NonNull<Context>) -> Option<(NonNull<Context>, PeerAddress)> {
         let ticket = ticket.addr().get();
         let (index, generation) = (ticket as u32 as usize >> 1, (ticket >> 32) as u32);
@@ -104,7 +105,8 @@ impl Tickets {
         Some(holder)
     }
 
-    /// Puts the context back into a completion. Gives `false` for a repeated one.
+    /// Replaces the ticket in a completion by its context. Returns false for a repeated completion,
+    /// which must be ignored.
     #[inline]
     pub fn translate(&mut self, completion: &mut Completion) -> bool {
         let (context, peer_gone) = match completion {
@@ -137,14 +139,14 @@ impl Tickets {
 }
 
 /// `fi_close` of an endpoint, in bounded time. The call resends the provider's own packets, which
-/// we cannot see, for as long as a frozen peer has no receive for them. A thread is left to it
-/// then, and the result is `-FI_ETIMEDOUT`.
+/// we cannot see, for as long as a frozen peer has no receive for them. The call is then left
+/// running on a thread of its own, and the result is `-FI_ETIMEDOUT`.
 ///
 /// # Safety
 /// The endpoint is open, and no other call is made on its domain unless this one succeeds.
 pub(super) unsafe fn close_endpoint(endpoint: *mut sys::fid) -> c_int {
     let address = endpoint.expose_provenance();
-    // SAFETY: the caller's promise. Only one of the two calls below runs it.
+    // SAFETY: the caller's promise. The closure runs only once: on the new thread, or else here.
     let close = move || unsafe { sys::fi_close(std::ptr::with_exposed_provenance_mut(address)) };
     let (sender, receiver) = mpsc::channel();
     let Ok(thread) = crate::thread::spawn("fabwire-close", move || sender.send(close())) else {

@@ -38,9 +38,9 @@ pub(crate) struct Endpoint {
     unguarded: Option<Part<sys::fid_ep>>,
     /// The completion queue of `objects`.
     queue: Option<Part<sys::fid_cq>>,
-    /// `FI_RX_CQ_DATA`.
+    /// Whether a peer's write with CQ data uses up a posted receive (`FI_RX_CQ_DATA`).
     writes_use_receives: bool,
-    /// The process that opened it.
+    /// The process that opened the endpoint.
     owner: u32,
     /// What the last read of the completion queue gave: entries, or else a failure.
     batch: Batch,
@@ -51,7 +51,7 @@ pub(crate) struct Endpoint {
 #[derive(Clone, Copy)]
 struct Part<T>(NonNull<T>);
 
-// SAFETY: as for `Objects`, which it is a part of.
+// SAFETY: as for `Objects`, which owns the object.
 unsafe impl<T> Send for Part<T> {}
 
 struct Batch([sys::fi_cq_data_entry; BATCH]);
@@ -66,7 +66,7 @@ impl Endpoint {
         Self::open_with(device, false)
     }
 
-    /// With `may_sleep`, the endpoint has a wait descriptor if the provider offers one.
+    /// Opens an endpoint. With `may_sleep`, it has a wait descriptor if the provider offers one.
     pub fn open_with(device: &Device, may_sleep: bool) -> Result<Self> {
         static WARNED: Once = Once::new();
         let info = device.info();
@@ -108,7 +108,7 @@ impl Endpoint {
         Ok(this)
     }
 
-    /// What the provider says of the endpoint, before our own caution.
+    /// What the provider reports of the endpoint, before [`Capabilities`] narrows that.
     #[cfg(feature = "cli")]
     pub(super) fn reported(&self) -> Result<super::provider::Reported> {
         self.objects
@@ -119,8 +119,8 @@ impl Endpoint {
 
     #[inline(always)]
     fn decode(&self, entry: &sys::fi_cq_data_entry) -> Option<Completion> {
-        // `sockets` leaves FI_REMOTE_CQ_DATA on the writer's own completion, and shm 2.0 gives
-        // the target's no other flag. So a peer's write is known by what it lacks.
+        // `sockets` leaves FI_REMOTE_CQ_DATA on the writer's own completion, and shm 2.0 sets no
+        // other flag on the target's. So a peer's write is known by having none of these flags.
         const OURS: u64 = sys::FI_SEND | sys::FI_WRITE | sys::FI_READ;
         let (context, len) = (NonNull::new(entry.op_context.cast()), entry.len);
         if entry.flags & (sys::FI_REMOTE_CQ_DATA | OURS) != sys::FI_REMOTE_CQ_DATA {
@@ -133,7 +133,8 @@ impl Endpoint {
         })
     }
 
-    /// Posts on a provider whose faults take some bookkeeping, or fails on a closed endpoint.
+    /// Posts with the bookkeeping that the faults of `efa` and of an old shm need. On a closed
+    /// endpoint it fails.
     ///
     /// # Safety
     /// As for [`Fabric::post`].
@@ -253,14 +254,15 @@ impl Endpoint {
         }
     }
 
-    /// The error of a post that the provider has not taken, unless it may later.
+    /// The error of a post that the provider has not taken. `None` for `-FI_EAGAIN`.
     #[cold]
     fn refusal(&self, call: &str, result: isize) -> Option<Error> {
         let objects = self.objects.as_ref().filter(|_| result != AGAIN)?;
         Some(failed(&objects.provider, call, result as c_int))
     }
 
-    /// Puts the contexts back into the first `count` entries. A repeated one gets none.
+    /// Replaces the tickets in the first `count` entries by their contexts. A repeated completion
+    /// gets a null context.
     #[cold]
     #[inline(never)]
     fn redeem_tickets(&mut self, count: usize) {
@@ -276,7 +278,8 @@ impl Endpoint {
         }
     }
 
-    /// Keeps the failure that a read of the queue has reported, and returns how many there are.
+    /// Keeps the failure that a read of the queue has reported. Returns 1, or 0 if there is no
+    /// failure to pass on.
     #[cold]
     fn read_failure(&mut self, result: isize) -> usize {
         let objects = self.objects.as_ref();
@@ -289,11 +292,13 @@ impl Endpoint {
         usize::from(self.failure.is_some())
     }
 
-    /// Gives our last operations on `efa` a moment to end, and tells whether `fi_close` would
-    /// wait for any. A frozen peer would keep it for ever, and a dead host until the NIC gives up.
+    /// Gives our last operations on `efa` a moment to end, and tells whether `fi_close` would wait
+    /// for any. A frozen peer would block that call for ever, and a dead host until the NIC gives
+    /// up.
     fn close_would_wait(&mut self) -> bool {
         let (start, mut completions) = (Instant::now(), Vec::new());
-        // From 2.5 it waits only for the acknowledgements of emulated operations.
+        // From libfabric 2.5, `fi_close` waits only for the acknowledgements of emulated
+        // operations.
         let waits = self.objects.as_ref().map(Objects::reported);
         let waits = waits.is_some_and(|it| it.version < (2, 5) || it.emulates_writes);
         while waits && self.tickets.as_deref().is_some_and(Tickets::any_under_way) {
@@ -307,8 +312,9 @@ impl Endpoint {
         false
     }
 
-    /// rxm over verbs crashes in `fi_close` if a message has arrived that was never polled. It
-    /// takes in few at a time, and not all of them complete, so one empty read proves nothing.
+    /// Polls until the completion queue stays empty. rxm over verbs crashes in `fi_close` if a
+    /// message has arrived that was never polled. rxm takes in few messages at a time, and not all
+    /// of them give a completion, so one empty read proves nothing.
     fn drain(&mut self) {
         const QUIET_POLLS: usize = 64;
         const MOST_POLLS: usize = 8192;
@@ -471,7 +477,7 @@ impl Fabric for Endpoint {
 
     #[inline(always)]
     fn completion(&mut self, index: usize) -> Option<Completion> {
-        // A failure stands behind an empty entry.
+        // `read_failure` leaves an empty entry, which stands for the failure that it kept.
         (self.decode(&self.batch.0[index % BATCH])).or_else(|| self.failure.take())
     }
 

@@ -7,7 +7,7 @@ use super::provider::{Family, Provider};
 use super::{sys, universe};
 use crate::error::{Error, ErrorKind, Result};
 
-/// Passes a result that is not negative, and explains any other.
+/// `Ok` for a result that is not negative. Any other result becomes an error that explains it.
 #[inline]
 pub(super) fn check(provider: &Provider, call: &str, result: c_int) -> Result<()> {
     match result {
@@ -16,8 +16,8 @@ pub(super) fn check(provider: &Provider, call: &str, result: c_int) -> Result<()
     }
 }
 
-/// Runs a call that opens an object. One that fails may leave a dangling pointer behind, so it
-/// gets a place of its own.
+/// Runs a call that opens an object. A call that fails may leave a dangling pointer in its output,
+/// so the output is a local that is returned only on success.
 pub(super) fn make<T>(
     provider: &Provider,
     name: &str,

@@ -23,7 +23,7 @@ const DMA_BUF_FD: c_uint = 1;
 /// The driver whose memory libfabric can register.
 pub(super) enum Driver {
     Cuda(Cuda),
-    /// AMD's. It has never been run.
+    /// AMD's driver. This path has never been run.
     Rocm,
 }
 
@@ -43,8 +43,9 @@ impl Driver {
         FOUND.as_ref().map_err(|reason| *reason)
     }
 
-    /// Providers offer `FI_HMEM` even in a libfabric built without a GPU's library, and then
-    /// refuse to register. Only a build with one defines its parameters.
+    /// Providers offer `FI_HMEM` even in a libfabric that was built without a GPU's library, and
+    /// then refuse to register. So the build is told by its parameters: only a build with CUDA or
+    /// ROCm defines the parameters for it.
     fn find() -> Result<Self, &'static str> {
         let parameters = libfabric_parameters();
         let [has_cuda, has_rocm] = ["FI_HMEM_CUDA_USE_GDRCOPY", "FI_ROCR_D2H_THRESHOLD"]

@@ -31,9 +31,10 @@ pub(super) struct Reach {
 #[derive(Clone, Copy)]
 pub(super) struct Facts {
     pub host: Host,
-    /// What `fi_setopt` gave when the provider was told to do without the GPU's own copies.
+    /// What `fi_setopt` returned when the provider was told not to copy through the GPU's driver.
     pub without_copies: c_int,
-    /// Whether `efa` makes reads out of sends, because the NIC has none or may not use them.
+    /// Whether `efa` emulates RDMA reads with sends, because the NIC has no RDMA read or may not
+    /// use it.
     pub emulates_reads: bool,
 }
 
@@ -61,7 +62,7 @@ impl Host {
                 kernel: super::kernel_version(),
                 gpu_exports_dma_bufs: driver.exports_dma_bufs(),
                 cxi_spares_the_driver: super::is_switched_on("FI_CXI_DISABLE_HOST_REGISTER"),
-                // AMD's is part of its driver.
+                // AMD's peer memory support is part of its driver.
                 has_peer_memory: !is_cuda
                     || PEER_MEMORY_MODULES.iter().any(|it| Path::new(it).exists()),
             })
@@ -69,7 +70,7 @@ impl Host {
         *FOUND
     }
 
-    /// Why the NIC gets no dma-buf, apart from libfabric.
+    /// Why the kernel or the GPU gives the NIC no dma-buf, whatever libfabric can do.
     fn lacks_dma_bufs(self) -> Option<&'static str> {
         if self.kernel < FIRST_KERNEL_WITH_DMA_BUFS {
             return Some("dma-bufs need Linux 5.12");
@@ -79,7 +80,7 @@ impl Host {
     }
 }
 
-/// The reason for an endpoint that was opened without `FI_HMEM`.
+/// Why an endpoint that was opened without `FI_HMEM` reaches no GPU memory, as a clause.
 pub(super) fn not_offered(provider: &Provider) -> String {
     match (Driver::get(), provider.family) {
         (_, Family::Tcp) => format!("{provider} copies with the CPU"),
@@ -95,7 +96,7 @@ pub(super) fn not_offered(provider: &Provider) -> String {
     }
 }
 
-/// For an endpoint that has `FI_HMEM`. The error is a clause.
+/// Decides for an endpoint that has `FI_HMEM`. The error is the reason why not, as a clause.
 pub(super) fn judge(provider: &Provider, facts: Facts) -> Result<Reach, String> {
     let (host, family) = (facts.host, provider.family);
     let (major, minor) = host.libfabric;
@@ -117,7 +118,8 @@ pub(super) fn judge(provider: &Provider, facts: Facts) -> Result<Reach, String> 
                  NCCL{cause}"
             ));
         }
-        // Only CUDA has an option that every provider which reaches its memory knows.
+        // Any other error is conclusive only for CUDA, whose option is known to every provider that
+        // reaches CUDA memory.
         _ if !host.is_cuda => {}
         libc::EINVAL => return Err("libfabric cannot load libcudart.so, or found no GPU".into()),
         _ => {
@@ -145,7 +147,8 @@ pub(super) fn judge(provider: &Provider, facts: Facts) -> Result<Reach, String> 
         ));
     }
     let takes_dma_bufs = match family {
-        // Earlier, it reads the descriptor as an iovec and registers no byte, with success.
+        // Before 2.5, cxi reads the dma-buf's description as an iovec, registers nothing, and
+        // reports success.
         Family::Cxi => host.libfabric >= (2, 5),
         _ => provider.is_rdma() && host.libfabric >= (1, 20),
     };

@@ -11,13 +11,13 @@ use super::provider::{EFA_DIRECT, Family, Provider};
 use super::{socket, sys};
 use crate::error::Result;
 
-/// The newest interface whose rules we follow: the one that brought dma-bufs.
+/// The newest version of libfabric's API whose rules we follow: the one that brought dma-bufs.
 const NEWEST_API: (u32, u32) = (1, 20);
 
 /// The major and minor version of the libfabric that is really loaded, which need not be the one
 /// that fabwire was built on.
 pub fn libfabric_version() -> (u32, u32) {
-    // SAFETY: it has no precondition.
+    // SAFETY: the call has no precondition.
     let version = unsafe { sys::fi_version() };
     (version >> 16, version & 0xffff)
 }
@@ -26,7 +26,7 @@ pub fn libfabric_version() -> (u32, u32) {
 /// and none of its attribute pointers is null.
 pub(super) struct Info(NonNull<sys::fi_info>);
 
-// SAFETY: it is plain heap data, and only read once it is shared.
+// SAFETY: an `fi_info` is plain heap data, and is only read once it is shared.
 unsafe impl Send for Info {}
 // SAFETY: as above.
 unsafe impl Sync for Info {}
@@ -36,7 +36,8 @@ unsafe impl Sync for Info {}
 struct Wishes {
     device_memory: bool,
     no_provider_threads: bool,
-    /// Once offered, `FI_RX_CQ_DATA` is in force on EFA even where it is not needed.
+    /// Whether the hints leave out `FI_RX_CQ_DATA`. Once hints allow that mode, it is in force on
+    /// EFA even where it is not needed.
     writes_use_no_receive: bool,
 }
 
@@ -121,7 +122,7 @@ impl Info {
             | sys::FI_MR_ALLOCATED
             | sys::FI_MR_PROV_KEY
             | sys::FI_MR_ENDPOINT) as c_int;
-        // cxi may have none to offer, and the engine can do without.
+        // cxi may offer no remote CQ data, and the engine can do without.
         domain.cq_data_size = if provider.family == Family::Cxi { 0 } else { 4 };
         if provider.family == Family::Shm {
             // Without RMA ordering, shm lets the initiator copy to and from the target's memory
@@ -166,7 +167,7 @@ impl Info {
         }
     }
 
-    /// Takes back the wish for `FI_HMEM`, under which providers call the GPU's driver.
+    /// Removes `FI_HMEM`, under which providers call the GPU's driver.
     #[cfg(feature = "nccl")]
     pub fn forgo_device_memory(&mut self) {
         // SAFETY: the entry is ours alone, and each attribute is an allocation of its own.

@@ -22,7 +22,8 @@ pub enum MemoryKind {
     /// Memory of a CUDA device. The CPU never touches it. As in RCCL, it stands for an AMD GPU's
     /// memory on a host that has ROCm and not CUDA; that has never been run.
     Cuda,
-    /// The same memory, exported as a dma-buf. A NIC that takes none registers it by its address.
+    /// GPU memory that is exported as a dma-buf. A NIC that takes no dma-bufs registers the memory
+    /// by its address.
     DmaBuf {
         /// The dma-buf. It may be closed once the registration has returned.
         fd: RawFd,
@@ -35,23 +36,23 @@ pub enum MemoryKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Access {
-    /// It is only read, as the source of sends.
+    /// The range is only read, as the source of sends.
     Send,
-    /// It may be sent from and received into.
+    /// The range may be sent from and received into.
     SendAndReceive,
 }
 
 /// Who may touch a registered range, and how.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Rights {
-    /// Our own sends and writes read it.
+    /// Our own sends and writes read the range.
     Source,
     /// As [`Rights::Source`], and an RDMA read may too. That is how the engine fetches a payload
     /// from device memory.
     ReadableSource,
-    /// As [`Rights::Local`], and peers may write and read it too.
+    /// As [`Rights::Local`], and peers may write and read the range too.
     Target,
-    /// Our own operations read and write it, and no peer may: packet buffers.
+    /// Our own operations read and write the range, and no peer may. This is for packet buffers.
     Local,
 }
 
@@ -74,19 +75,21 @@ pub(crate) struct Capabilities {
     pub receive_depth: usize,
     /// How many sends, writes and reads may be under way at once, to all peers together.
     pub transmit_depth: usize,
-    /// Whether a post costs so much that messages should share one, and what finds no receive is
-    /// queued. False on a NIC.
+    /// Whether a post costs so much, as a system call does, that messages should be gathered into
+    /// one. Such a provider also queues a packet that finds no receive. False on a NIC.
     pub gathers: bool,
     /// Whether a send may have a payload in host memory as a second part.
     pub sends_host_payloads: bool,
-    /// The same for device memory, while the first part is host memory.
+    /// Whether a send may have a payload in device memory as a second part, while its first part is
+    /// host memory.
     pub sends_device_payloads: bool,
-    /// Whether [`Fabric::is_gone`] may be true of a peer that lives behind a firewall.
+    /// Whether [`Fabric::is_gone`] may be true of a peer that is alive behind a firewall.
     pub probe_can_lie: bool,
     /// Whether writes can carry 4 bytes of remote CQ data, reported with their true length.
     pub write_data: bool,
-    /// Whether the target fetches the bytes of a write that is not injected. It may then do so
-    /// after our endpoint has closed, so only our own word can vouch for them.
+    /// Whether the target fetches the bytes of a write that is not injected. The target may then
+    /// fetch after our endpoint has closed, so such a write carries no CQ data: only our `Done`
+    /// frame can vouch for its bytes.
     pub target_fetches: bool,
     /// Whether a write that never completes holds up every later one, to any peer.
     pub writes_share_a_queue: bool,
@@ -114,7 +117,8 @@ pub(crate) struct Registration {
     pub handle: usize,
     pub descriptor: Descriptor,
     pub key: u64,
-    /// What a peer calls the range's first byte: its address, or 0 where offsets are used.
+    /// The address at which a peer reaches the range's first byte: its virtual address, or 0 where
+    /// the provider uses offsets.
     pub remote_base: u64,
 }
 
@@ -142,13 +146,15 @@ pub(crate) struct Remote {
 /// How the end of a write becomes known.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Signal {
-    /// The target gets [`Completion::Written`]. Ours only means that the source is free.
+    /// The target gets [`Completion::Written`]. Our own completion only means that the source is
+    /// free.
     Data(u32),
     /// The target gets nothing. Our completion means that the bytes are in its memory.
     Delivery,
 }
 
-/// Something to ask of an endpoint. Those with a context end in exactly one completion.
+/// Something to ask of an endpoint. An operation with a context ends in exactly one completion,
+/// except that some providers never complete one whose peer has died.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Operation<'a> {
     /// Offers a buffer for one packet from any peer.
@@ -156,7 +162,7 @@ pub(crate) enum Operation<'a> {
         buffer: Local,
         context: NonNull<Context>,
     },
-    /// Sends a packet, whose last bytes may lie apart.
+    /// Sends a packet. Its last bytes may be a `payload` in another registration.
     Send {
         to: PeerAddress,
         packet: Local,
@@ -189,7 +195,8 @@ pub(crate) enum Operation<'a> {
 }
 
 impl Operation<'_> {
-    /// The peer of a transmission, and its context unless it is injected.
+    /// The peer of a send, write or read, and its context unless it is injected. `None` for a
+    /// receive.
     pub fn transmission(&mut self) -> Option<(PeerAddress, Option<&mut NonNull<Context>>)> {
         match self {
             Self::Receive { .. } => None,
@@ -226,10 +233,10 @@ pub(crate) enum Completion {
     Written {
         data: u32,
         len: usize,
-        /// The receive that it used up, under `FI_RX_CQ_DATA`.
+        /// The receive that the write used up, under `FI_RX_CQ_DATA`.
         consumed: Option<NonNull<Context>>,
     },
-    /// An operation failed. Providers also report errors that belong to none.
+    /// An operation failed. Providers also report errors that belong to no operation.
     Failed {
         context: Option<NonNull<Context>>,
         error: Error,
@@ -247,9 +254,10 @@ unsafe impl Send for Completion {}
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Suspect {
     pub address: PeerAddress,
-    /// Its process id, if it runs on this host and in our pid namespace.
+    /// The peer's process id, if it runs on this host and in our pid namespace.
     pub local_pid: Option<u32>,
-    /// How long every send to it has come back with [`Posted::Later`], if that has lasted.
+    /// How long every post to the peer has come back with [`Posted::Later`], once that is long
+    /// enough to be suspicious.
     pub refusing_for: Option<Duration>,
 }
 
@@ -306,10 +314,10 @@ pub(crate) trait Fabric: Send {
     /// Forgets a peer to which no operation is outstanding.
     fn remove(&mut self, peer: PeerAddress) -> Result<()>;
 
-    /// Whether the peer's endpoint is closed, so that it will not touch our memory again, and
-    /// what was posted to it touches none either, completed or not. On tcp this is only a hint:
-    /// a firewall refuses connections too.
-    /// It never blocks, and may need several calls to find out.
+    /// Whether the peer's endpoint is closed. The peer will then not touch our memory again, and
+    /// neither will the operations that were posted to it, completed or not. On tcp this is only a
+    /// hint: a firewall refuses connections too. The call never blocks, and finding out may take
+    /// several calls.
     fn is_gone(&mut self, suspect: Suspect) -> bool;
 
     /// Registers a range that is not empty.
@@ -349,7 +357,7 @@ pub(crate) trait Fabric: Send {
     /// order, before the next read.
     fn count_entries(&mut self, found: Found) -> usize;
 
-    /// `None` for an entry that means nothing to us.
+    /// Takes one entry of the last read. `None` for an entry that means nothing to us.
     fn completion(&mut self, index: usize) -> Option<Completion>;
 
     /// Drives the provider once and appends a batch of completions.
@@ -363,12 +371,13 @@ pub(crate) trait Fabric: Send {
         Sleep::Blindly
     }
 
-    /// Appends the failures that the provider reports apart from its completions, which belong
-    /// to no operation. They wait without limit, so a call on each timer tick is enough.
+    /// Appends the failures that the provider reports apart from its completions, which belong to
+    /// no operation. The provider queues them without limit, so a call on each timer tick is
+    /// enough.
     fn poll_events(&mut self, _completions: &mut Vec<Completion>) {}
 
-    /// A limit of this process that keeps peers from connecting to the endpoint, if one is
-    /// reached just now. It costs a few system calls.
+    /// A resource limit that this process is at just now, and that keeps peers from connecting to
+    /// the endpoint. The check costs a few system calls.
     fn diagnose(&self) -> Option<Error> {
         None
     }

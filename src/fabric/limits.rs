@@ -20,11 +20,11 @@ const SHM_FILE_MIB: u64 = 16;
 /// A resource that has run out.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Shortage {
-    /// With `RLIMIT_NOFILE`.
+    /// The process's file descriptors, with the value of `RLIMIT_NOFILE`.
     Descriptors(u64),
     /// The host's table of open files.
     Files,
-    /// With `RLIMIT_MEMLOCK`.
+    /// The memory that the process may lock, with the value of `RLIMIT_MEMLOCK`.
     LockedBytes(u64),
     /// The first and last port that the user gave the tcp provider.
     ProviderPorts(u16, u16),
@@ -35,9 +35,10 @@ pub(super) enum Shortage {
 }
 
 impl Shortage {
-    /// If fewer than `count` descriptors can be opened.
+    /// `Some` if fewer than `count` descriptors can be opened.
     pub fn of_descriptors(count: usize) -> Option<Self> {
-        // The last is not collected, so the engine's regular check for one allocates nothing.
+        // The last file is not collected, so the engine's regular check for one descriptor
+        // allocates nothing.
         let open = || File::open("/dev/null");
         let others: Result<Vec<_>, _> = (1..count).map(|_| open()).collect();
         match others.and_then(|_held| open()).err()?.raw_os_error()? {
@@ -47,12 +48,12 @@ impl Shortage {
         }
     }
 
-    /// If the memory that may be locked is limited at all. Nothing tells how much is left.
+    /// `Some` if the memory that may be locked is limited at all. Nothing tells how much is left.
     pub fn of_locked_bytes() -> Option<Self> {
         soft_limit(libc::RLIMIT_MEMLOCK as _).map(Self::LockedBytes)
     }
 
-    /// If the tcp provider can get no port.
+    /// `Some` if the tcp provider can get no port.
     pub fn of_ports() -> Option<Self> {
         let bound = |name| env::var(name).ok()?.trim().parse::<u32>().ok();
         let port = |name| bound(name).unwrap_or(0).min(u16::MAX.into()) as u16;
@@ -63,7 +64,7 @@ impl Shortage {
         is_taken(0).then_some(Self::LocalPorts)
     }
 
-    /// If `/dev/shm` lacks room for the files of this many shm endpoints.
+    /// `Some` if `/dev/shm` lacks room for the files of this many shm endpoints.
     pub fn of_shared_memory(endpoints: usize) -> Option<Self> {
         // SAFETY: zeroes are valid, and the call fills them in for a C string.
         let (result, status) = unsafe {

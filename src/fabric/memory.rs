@@ -26,11 +26,12 @@ pub(super) struct Regions {
     provider: Provider,
     /// `FI_MR_VIRT_ADDR`: peers name our memory by address, and not by offset.
     uses_addresses: bool,
-    /// The next key that we choose. It starts at a random number, so that a write meant for
-    /// another endpoint finds no region, and counts on, so that a late one finds none either.
+    /// The next key that we choose. Keys start at a random number, so that a write meant for
+    /// another endpoint finds no region, and count up, so that a late write finds none either.
     key: AtomicU64,
     key_mask: u64,
-    /// `None` unless the endpoint is open. Each registration holds it, so a close waits for them.
+    /// `None` unless the endpoint is open. A call that registers holds this lock for reading, so a
+    /// close waits for such calls.
     home: RwLock<Option<Home>>,
     /// The address of each open `fid_mr`.
     open: Mutex<HashSet<usize>>,
@@ -90,7 +91,7 @@ impl Regions {
         if !self.open.lock().remove(&handle) {
             return Ok(());
         }
-        // SAFETY: the set held it, so it is open.
+        // SAFETY: the set held the handle, so the region is open.
         let result = unsafe { sys::fi_close(ptr::with_exposed_provenance_mut(handle)) };
         check(&self.provider, "fi_close of a memory region", result)
     }
@@ -111,7 +112,7 @@ impl Regions {
         len: usize,
     ) -> Result<*mut sys::fid_mr> {
         let (mut region, mut result) = (ptr::null_mut(), 0);
-        // After a wrap, each live region can be in the way once.
+        // Once the keys have wrapped round, each live region's key can be in the way once.
         let attempts = self.open.lock().len() + 1;
         for _ in 0..attempts {
             attributes.requested_key = self.key.fetch_add(1, Relaxed) & self.key_mask;
@@ -143,7 +144,7 @@ impl Regions {
     }
 
     /// A kernel may take GPU memory only by its address, or only as a dma-buf, and NCCL has no
-    /// second try. So the other way follows where the caller's fails.
+    /// second try. So if the way that the caller chose fails, the other way is tried.
     ///
     /// # Safety
     /// As for [`Regions::add`].

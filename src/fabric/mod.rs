@@ -91,13 +91,14 @@ fn is_switched_on(name: &str) -> bool {
     let value = std::env::var(name).unwrap_or_default();
     ["1", "on", "yes", "true"].contains(&value.to_ascii_lowercase().as_str())
 }
-/// What the public API and the plugin run on. Their unit tests put the simulator in its place.
+/// The fabric that the public API and the plugin run on. Their unit tests can put the simulator in
+/// its place.
 #[cfg(not(test))]
 pub(crate) type AnyFabric = Endpoint;
 #[cfg(test)]
 pub(crate) type AnyFabric = simulated::Either;
 
-/// A number from the kernel, so that it differs in a forked child too.
+/// A random number from the kernel, so that a forked child does not repeat its parent's numbers.
 pub(crate) fn random() -> Result<u64> {
     getrandom::u64().map_err(|cause| {
         let message = format!("the system gave no random bytes: {cause}");

@@ -25,7 +25,8 @@ pub(super) struct Objects {
     pub queue: *mut sys::fid_cq,
     /// Readable when `queue` needs a read. The queue owns the descriptor.
     wait_descriptor: Option<c_int>,
-    /// On EFA only, which aborts the process if it has an event to report and no queue for it.
+    /// The event queue, on EFA only. EFA aborts the process if it has an event to report and no
+    /// queue for it.
     pub events: *mut sys::fid_eq,
     pub vector: *mut sys::fid_av,
     pub endpoint: *mut sys::fid_ep,
@@ -34,7 +35,7 @@ pub(super) struct Objects {
     pub promises_order: bool,
     /// How GPU memory is registered, or why it cannot be.
     pub gpu: Result<Reach, String>,
-    /// Some providers keep pointers into it.
+    /// Some providers keep pointers into this `fi_info`.
     info: Info,
 }
 
@@ -133,7 +134,7 @@ impl Objects {
                 sys::fi_endpoint(domain, info, out, none)
             })?;
             if by.family == Family::Efa {
-                // It is a list, which has no size to overflow.
+                // EFA's event queue is a list, which has no size to overflow.
                 let mut events: sys::fi_eq_attr = mem::zeroed();
                 events.wait_obj = sys::fi_wait_obj_FI_WAIT_NONE;
                 self.events = make(by, "fi_eq_open", |out| {
@@ -204,7 +205,7 @@ impl Objects {
         is_known.then_some(value)
     }
 
-    /// Whether `efa` emulates an operation. One that does not say may well do so.
+    /// Whether `efa` emulates an operation. A version that does not say is assumed to.
     fn emulates(&self, option: c_int) -> bool {
         self.provider.is_efa_protocol() && self.efa_option::<u8>(option) != Some(0)
     }
@@ -238,8 +239,8 @@ impl Objects {
             return Ok(());
         };
         let [endpoint, rest @ ..] = self.take_all();
-        // An endpoint stays busy while regions are bound to it. Elsewhere its operations still
-        // use their regions, so it goes first.
+        // An endpoint cannot be closed while regions are bound to it. Where they are not bound, the
+        // endpoint closes first, because its operations still use their regions.
         if self.binds_regions() {
             self.regions.close_all()?;
         }
@@ -283,7 +284,7 @@ impl Objects {
         if object.is_null() {
             return Ok(());
         }
-        // SAFETY: it is open, and no other pointer to it is left.
+        // SAFETY: the object is open, and no other pointer to it is left.
         let result = unsafe { close(object) };
         check(&self.provider, &format!("fi_close of {what}"), result)
     }

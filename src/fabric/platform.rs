@@ -16,12 +16,12 @@ use crate::config;
 pub struct Platform {
     /// The name that messages use.
     pub name: &'static str,
-    /// How its product names start.
+    /// How the platform's DMI product names start.
     products: &'static [&'static str],
     /// The network's latency in microseconds, by which NCCL chooses its algorithms.
     pub latency_us: f32,
-    /// Whether EFA's writes suit LL and LL128 here although the NIC does not report 128-byte
-    /// order. It withholds that report only because it may deliver a payload twice.
+    /// Whether EFA's writes suit LL and LL128 here although the NIC does not report 128-byte order.
+    /// The NIC withholds that report only because it may deliver a payload twice.
     has_unreported_write_order: bool,
     /// Whether the hypervisor hides the PCIe switches, so that NCCL declines GPUDirect unless a
     /// topology file describes them.
@@ -32,11 +32,11 @@ pub struct Platform {
 /// An environment variable that should be set before a job starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Variable {
-    /// Its name.
+    /// The variable's name.
     pub name: &'static str,
     /// The value to give it, unless the user has chosen one.
     pub value: &'static str,
-    /// What happens without it, as a clause.
+    /// What happens without the variable, as a clause.
     pub without: &'static str,
 }
 
@@ -177,7 +177,8 @@ impl Platform {
 pub fn wanted_variables(provider: Option<&str>) -> Vec<Variable> {
     let mut variables = variables_for(Platform::of_this_host(), provider);
     variables.retain(|variable| *variable != EFA_FORK_SAFE || !has_chosen_fork_support());
-    // Where this is needed and unset, verbs is passed over, so another provider is no excuse.
+    // Whatever `provider` is: where this variable is needed and unset, verbs is passed over, which
+    // may be why another provider was chosen.
     variables.extend(universe_size());
     variables
 }
@@ -189,7 +190,7 @@ pub fn fork_safety() -> Option<Variable> {
     (!is_settled).then_some(EFA_FORK_SAFE)
 }
 
-/// Whether the user has turned fork support on, or huge pages, with which EFA refuses it.
+/// Whether the user has turned on fork support, or huge pages, with which EFA refuses fork support.
 fn has_chosen_fork_support() -> bool {
     let names = ["RDMAV_FORK_SAFE", "IBV_FORK_SAFE", "RDMAV_HUGEPAGES_SAFE"];
     let huge_pages = config::variable("FI_EFA_USE_HUGE_PAGE");

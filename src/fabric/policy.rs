@@ -21,7 +21,7 @@ pub(super) struct Policy {
     pub wants_shm: bool,
     /// Whether `FI_EFA_USE_DEVICE_RDMA` is off. efa-direct would use the NIC's RDMA regardless.
     pub shuns_efa_rdma: bool,
-    /// Ours and libfabric's first, because they override the others.
+    /// Our own variable and libfabric's come first, because they override the others.
     rules: Vec<Rule>,
 }
 
@@ -35,18 +35,18 @@ pub(super) struct Rule {
 enum Effect {
     List(DeviceFilter),
     Ipv6(bool),
-    /// NCCL ignores such a value too.
+    /// A value that cannot be understood. NCCL ignores such a value too.
     None,
 }
 
 /// A variable of NCCL's or aws-ofi-nccl's that is set, and what fabwire makes of it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NcclVariable {
-    /// Its name.
+    /// The variable's name.
     pub name: String,
     /// What the user set.
     pub value: String,
-    /// Why it has no effect, as a clause. `None` if it is obeyed.
+    /// Why the variable has no effect, as a clause. `None` if it is obeyed.
     pub ignored: Option<String>,
 }
 
@@ -65,7 +65,7 @@ pub(super) fn is_off(value: &str) -> bool {
 }
 
 impl NcclVariable {
-    /// A sentence about it, unless it is obeyed.
+    /// A sentence that says why the variable is ignored. `None` if it is obeyed.
     pub fn complaint(&self) -> Option<String> {
         let why = self.ignored.as_ref()?;
         Some(format!("{}={} is ignored: {why}", self.name, self.value))
@@ -193,13 +193,14 @@ impl Policy {
         lists.any(DeviceFilter::includes)
     }
 
-    /// Whether such a list covers the interface `name`.
+    /// Whether a list that says which devices to use covers the interface `name`.
     pub fn asks_for(&self, provider: &Provider, name: &str) -> bool {
         let mut lists = self.rules_for(provider).filter_map(Rule::list);
         lists.any(|list| list.includes() && list.admits(name, None, &[]))
     }
 
-    /// Whether that list is ours or libfabric's, which is followed whatever NCCL was told.
+    /// Whether our own variable or libfabric's says which devices to use. Such a list is followed
+    /// whatever NCCL was told.
     pub fn insists(&self, provider: &Provider) -> bool {
         let own = self.rules_for(provider).filter(|rule| !rule.is_foreign());
         own.filter_map(Rule::list).any(DeviceFilter::includes)

@@ -36,9 +36,10 @@ pub(super) struct Reported {
     pub receive_depth: usize,
     pub transmit_depth: usize,
     pub cq_data_size: usize,
-    /// Whether cxi's conditions for remote CQ data hold: the user's opt-in, and its own keys.
+    /// Whether cxi's conditions for remote CQ data hold: the user has opted in, and the provider
+    /// chooses the keys.
     pub cxi_write_data: bool,
-    /// Whether `efa` makes writes out of sends and reads, because the NIC has none.
+    /// Whether `efa` emulates RDMA writes with sends and reads, because the NIC has no RDMA write.
     pub emulates_writes: bool,
     /// Whether the NIC reaches GPU memory.
     pub cuda: bool,
@@ -64,7 +65,7 @@ impl Provider {
         Self { name, family }
     }
 
-    /// The name by which `fi_getinfo` knows it.
+    /// The name by which `fi_getinfo` knows the provider.
     pub fn libfabric_name(&self) -> &str {
         match self.name.as_str() {
             EFA_DIRECT => "efa",
@@ -76,13 +77,13 @@ impl Provider {
         matches!(self.family, Family::Efa | Family::Verbs | Family::Cxi)
     }
 
-    /// Whether its devices are the kernel's network interfaces.
+    /// Whether the provider's devices are the kernel's network interfaces.
     pub fn uses_interfaces(&self) -> bool {
         let core = self.name.split(';').next();
         self.family == Family::Tcp || matches!(core, Some("udp" | "sockets"))
     }
 
-    /// Whether it is `efa` with its protocol in software, and not `efa-direct`.
+    /// Whether the provider is `efa` with its protocol in software, and not `efa-direct`.
     pub fn is_efa_protocol(&self) -> bool {
         self.family == Family::Efa && self.name != EFA_DIRECT
     }
@@ -141,12 +142,12 @@ impl Provider {
             // On shm the second part would be copied all the same.
             sends_host_payloads: reported.send_parts > 1
                 && !matches!(self.family, Family::Shm | Family::Other),
-            // The others take the kind of all parts from the first, or copy with CUDA.
+            // Other providers take the memory kind of all parts from the first, or copy with CUDA.
             sends_device_payloads: reported.send_parts > 1 && self.name == EFA_DIRECT,
             probe_can_lie: self.family == Family::Tcp,
             write_data: reported.cq_data_size >= 4 && self.has_sound_write_data(reported),
             target_fetches: matches!(self.family, Family::Shm | Family::Other),
-            // 2.6 is the first that we have seen get past a dead peer's write.
+            // libfabric 2.6 is the first whose shm we have seen get past a write to a dead peer.
             writes_share_a_queue: self.family == Family::Shm && reported.version < (2, 6),
             // EFA's NIC checks the key of each packet, and we use no registration cache there.
             deregistration_fences: self.family == Family::Efa && !reported.emulates_writes,
@@ -165,7 +166,8 @@ impl Provider {
         match self.family {
             // rxm crashes the target when the connection is reset during such a write.
             Family::Tcp if self.is_rxm() => false,
-            // On 1.17 these report the length as 0. 1.22 is the first that we have seen get it right.
+            // In libfabric 1.17 these providers report a write's length as 0. 1.22 is the first
+            // that we have seen get it right.
             family if family == Family::Tcp || self.is_rxm() => reported.version >= (1, 22),
             Family::Cxi => reported.version >= (2, 5) && reported.cxi_write_data,
             Family::Other => false,

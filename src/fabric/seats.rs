@@ -1,8 +1,9 @@
-//! Counts the peers of an shm endpoint where they can all see it.
+//! Counts the peers of an shm endpoint, in a place that all of those peers can see.
 //!
-//! The provider enters whoever sends to an endpoint in that endpoint's table, and when the table
-//! is full it overwrites a healthy peer's entry. So the sender has to refrain. The count is kept
-//! behind the part of the endpoint's file that the provider maps.
+//! The provider enters whoever sends to an endpoint in that endpoint's table, and when the table is
+//! full it overwrites a healthy peer's entry. So a sender must first take a *seat*, and must not
+//! send if none is free. The seats are kept in the endpoint's file, after the part that the
+//! provider maps.
 
 use std::fs::File;
 use std::io;
@@ -55,7 +56,7 @@ impl Seats {
     }
 
     fn table(&self) -> &Table {
-        // SAFETY: it is mapped until the drop, and any bytes are valid.
+        // SAFETY: the table is mapped until the drop, and any bytes are valid.
         unsafe { self.0.as_ref() }
     }
 
@@ -63,7 +64,7 @@ impl Seats {
         self.table().iter().any(|seat| seat.load(SeqCst) == peer)
     }
 
-    /// Seats `peer` if there is room, and tells whether it has a seat now.
+    /// Gives `peer` a seat if there is room, and tells whether it has a seat now.
     pub fn take(&self, peer: u64) -> bool {
         let claim = |seat: &AtomicU64| {
             let outcome = seat.compare_exchange(0, peer, SeqCst, SeqCst);

@@ -1,4 +1,5 @@
-//! Which of a provider's devices to use, and in what order. It calls nothing outside.
+//! Which of a provider's devices to use, and in what order. This module itself calls neither
+//! libfabric nor the kernel.
 
 use std::cmp::Reverse;
 use std::net::IpAddr;
@@ -20,7 +21,8 @@ pub(super) struct Candidate {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Reach {
     Routable,
-    /// An address that is on no link. It is the host's own where all its NICs are unnumbered.
+    /// An address on an interface that has no link, such as a dummy. A host whose NICs are all
+    /// unnumbered keeps its own address there.
     Unattached,
     LinkLocal,
     Tunnel,
@@ -63,7 +65,8 @@ impl Candidate {
         })
     }
 
-    /// Lower is better. It must come out the same on equal hosts, whose rails pair up by position.
+    /// Lower is better. The order must come out the same on equal hosts, whose rails pair up by
+    /// position.
     fn rank(&self, policy: &Policy) -> impl Ord + use<> {
         let wants_ipv6 = policy.wants_ipv6(&self.provider);
         let address = self.address.map(|it| {
@@ -173,7 +176,7 @@ impl<T> Selection<T> {
         both.is_none_or(|(best, own)| best.is_ipv6() == own.is_ipv6())
     }
 
-    /// The reason for a device that has no address of that family.
+    /// The reason for passing over a device that has no address of the best device's family.
     fn other_family(&self, provider: &Provider) -> String {
         let best = &self.chosen[0].0;
         let (family, other) = match best.address {

@@ -1,5 +1,5 @@
-//! What the shm provider needs around it: its peers' files and processes, and the endpoints that
-//! share this process.
+//! Workarounds for the shm provider. They keep track of its peers' files and processes, and of the
+//! endpoints that share this process.
 
 use std::fs;
 use std::io;
@@ -18,12 +18,12 @@ const PREFIX: &str = "fi_shm://";
 #[derive(Clone, PartialEq, Eq)]
 pub(super) struct Mailbox {
     path: PathBuf,
-    /// The number that ends its name. It is never 0.
+    /// The number that ends the file's name. It is never 0.
     id: u64,
 }
 
-/// An address that no endpoint has had. The provider's own are made from the process id, and
-/// so collide with the files of a killed process, or of one in another pid namespace.
+/// An address that no endpoint has had. The provider's own addresses are made from the process id,
+/// and so collide with the files of a killed process, or of a process in another pid namespace.
 pub(super) fn new_address() -> Result<Vec<u8>> {
     // SAFETY: the call has no precondition.
     let (pid, uid) = (std::process::id(), unsafe { libc::getuid() });
@@ -53,7 +53,7 @@ impl Mailbox {
         })
     }
 
-    /// Whether its endpoint is closed. `pid` is the owner, if we can see that process.
+    /// Whether the mailbox's endpoint is closed. `pid` is the owner, if we can see that process.
     pub fn is_closed(&self, pid: Option<u32>) -> bool {
         if let Some(member) = MEMBERS.lock().iter().find(|m| m.mailbox == *self) {
             return member.parked.is_some();
@@ -63,7 +63,7 @@ impl Mailbox {
         pid.is_some_and(is_dead) || is_unlinked && !pid.is_some_and(|pid| self.is_mapped_by(pid))
     }
 
-    /// Watches the process that owns it, if we can see that process.
+    /// Watches the process that owns the mailbox, if we can see that process.
     pub fn watch_owner(&self) -> Option<Owner> {
         let name = self.path.file_name()?.to_str()?;
         let pid: libc::pid_t = name.split(':').next()?.parse().ok()?;
@@ -112,9 +112,9 @@ fn is_dead(pid: u32) -> bool {
 
 /// The endpoints of this process.
 ///
-/// Between those, the provider shares one mapping of each mailbox, and unmaps it when its owner
-/// closes: the next send to it would crash. So a closed endpoint is parked here until no other
-/// may refer to it. Nobody polls it meanwhile, so it touches no memory.
+/// Among those endpoints the provider shares one mapping of each mailbox, and unmaps it when its
+/// owner closes: the next send to that mailbox would crash. So a closed endpoint is parked here
+/// until no other endpoint may refer to it. Nobody polls it meanwhile, so it touches no memory.
 static MEMBERS: Mutex<Vec<Member>> = Mutex::new(Vec::new());
 
 struct Member {
@@ -153,10 +153,12 @@ impl Membership {
         Ok(Self { mailbox, seats })
     }
 
-    /// Seats an open endpoint and ourselves in each other's tables, and keeps it mapped if it is
-    /// in this process. Gives its mailbox, and its address as the provider should get it.
+    /// Takes a seat for the peer at `address` in our table, and one for us in the peer's. A peer in
+    /// this process is also kept mapped. Gives the peer's mailbox, and its address as the provider
+    /// should get it.
     pub fn meet(&self, address: &[u8]) -> Result<(Mailbox, Vec<u8>), Obstacle> {
-        // Under the lock, no member closes between the look-up and the note.
+        // Under the lock, no member can close between being looked up and being noted as a
+        // neighbour.
         let mut members = MEMBERS.lock();
         let (own, peer) = (
             &self.mailbox,
@@ -177,12 +179,14 @@ impl Membership {
         }
         let mut spelling = address.to_vec();
         if neighbour.is_some() && peer != *own {
-            // On 2.6 the side that connects does not note where a neighbour is mapped, and then
-            // crashes on its first long message. With a slash, the name is not a neighbour's.
+            // In libfabric 2.6 the side that connects does not note where a neighbour is mapped,
+            // and then crashes on its first long message. With a slash in the name, the provider
+            // does not take the peer for a neighbour.
             if !was_seated && super::libfabric_version() >= (2, 5) {
                 spelling.insert(PREFIX.len(), b'/');
             }
-            // Our first send enters us in the peer's table, without its owner's doing.
+            // Our first send enters us in the peer's table without any call by the peer, so each
+            // side may refer to the other.
             for member in members.iter_mut() {
                 if member.mailbox == *own {
                     member.neighbours.push(peer.clone());

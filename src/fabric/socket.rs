@@ -63,8 +63,9 @@ pub(super) fn scope_of(own: &[u8], device: &str) -> u32 {
 
 /// Connection attempts, each of which may outlive the call that started it.
 ///
-/// One that succeeds stays in the accept queue of a paused peer, even after our reset, and a full
-/// queue locks out real connections. So the next waits until the trouble has lasted twice as long.
+/// An attempt that succeeds stays in the accept queue of a paused peer, even after our reset, and a
+/// full queue locks out real connections. So the next attempt waits until the provider's refusals
+/// have lasted twice as long.
 #[derive(Default)]
 pub(super) struct Probe {
     attempt: Option<Socket>,

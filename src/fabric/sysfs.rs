@@ -9,7 +9,7 @@ const RDMA_CLASSES: [&str; 2] = ["class/infiniband", "class/cxi"];
 const INFINIBAND: &str = "InfiniBand";
 const ETHERNET: &str = "Ethernet";
 
-/// How the names start of the interfaces that container and virtual machine managers make.
+/// The name prefixes of the interfaces that container and virtual machine managers make.
 const CONTAINER_PREFIXES: [&str; 15] = [
     "antrea-", "cali", "cilium_", "cni", "docker", "flannel", "kube-", "lxc", "lxdbr", "ovn-k8s",
     "podman", "vboxnet", "virbr", "vmnet", "weave",
@@ -62,10 +62,11 @@ pub(super) struct Hardware {
 pub(super) enum Role {
     /// A NIC, or what stands for one: a bond, a VLAN, a container's end of a veth pair.
     Nic,
-    /// It holds addresses and has no link: a dummy interface, or loopback.
+    /// The interface holds addresses and has no link: a dummy interface, or loopback.
     Unattached,
     Tunnel,
-    /// It joins this host's containers or virtual machines, or is a port of such a bridge.
+    /// The interface joins this host's containers or virtual machines, or is a port of such a
+    /// bridge.
     ContainerBridge,
 }
 

@@ -14,9 +14,10 @@ use crate::config::MAX_RAILS;
 /// NICs that NCCL sees as one device.
 #[derive(Clone, Debug)]
 pub struct NicGroup {
-    /// The NICs that it stands for. Never empty.
+    /// The NICs that the group stands for. Never empty.
     pub members: Vec<Device>,
-    /// What its engines are opened on: the members, unless a number of rails was set.
+    /// The devices that the group's engines are opened on: the members, unless a number of rails
+    /// was set.
     pub rails: Vec<Device>,
 }
 
@@ -30,7 +31,7 @@ impl NicGroup {
         Self { members, rails }
     }
 
-    /// The summed speed of the NICs under its rails in Mbit/s, or 0 if that is unknown.
+    /// The summed speed of the NICs under the group's rails in Mbit/s, or 0 if that is unknown.
     pub fn speed_mbps(&self) -> u64 {
         speed_mbps(&hardware(&self.rails))
     }
@@ -179,8 +180,8 @@ fn homes<'a>(nics: &[&'a Hardware]) -> Vec<Option<Home<'a>>> {
         .collect()
 }
 
-/// `count` rails for `members`: their own, then the nearest NICs of the same link type, and when
-/// those run out the same again.
+/// `count` rails for `members`: the members themselves, then the nearest NICs of the same link
+/// type, and then the same list again if that is too short.
 fn rails(nics: &[&Hardware], members: &[usize], count: usize) -> Vec<usize> {
     let first = nics[members[0]];
     let following = (members[0]..nics.len()).chain(0..members[0]);

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use super::provider::{Family, Provider};
 use super::sys;
 
-/// libfabric's classes, in the order of their numbers. NCCL's value is a place in this list.
+/// libfabric's classes, in the order of their numbers. NCCL's value is an index into this list.
 const NAMES: [&str; 5] = [
     "best effort",
     "low latency",

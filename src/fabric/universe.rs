@@ -66,7 +66,7 @@ fn shortest_queue_limit() -> Option<usize> {
     type Object = *mut c_void;
     // SAFETY: libfabric's verbs provider loads the same library, whose initialisers are harmless.
     let library = unsafe { Library::new("libibverbs.so.1") }.ok()?;
-    // It registers its drivers' callbacks on first use, so it must never be unloaded.
+    // libibverbs registers its drivers' callbacks on first use, so it must never be unloaded.
     let library = Box::leak(Box::new(library));
     // SAFETY: the types are those of <infiniband/verbs.h>. The list holds `count` devices and is
     // freed after their last use, and `attributes` is larger than what the query writes.

@@ -186,7 +186,7 @@ layouts! {
         4 version: c_int,
     }
 
-    /// The strings stay the plugin's, for as long as it is loaded.
+    /// The strings belong to the plugin, and live for as long as it is loaded.
     Identity = 24 {
         0 name: *const c_char,
         8 pci_path: *const c_char,

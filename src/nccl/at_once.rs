@@ -1,5 +1,5 @@
 //! `isend`, `irecv` and `test` in their usual cases, with no work that only an error would need.
-//! Any other call goes on to its namesake in [`calls`], which starts afresh.
+//! Any other call goes on to the function of the same name in [`calls`], which starts afresh.
 //!
 //! "The contract" is the one that [`calls`] describes.
 
@@ -13,7 +13,8 @@ use super::comm::{Comm, Span};
 use super::failure::report_panic;
 use crate::protocol::Request;
 
-/// Gives the result of the call, unless `usual` gives `None`. No panic gets past it.
+/// Runs `usual`, and gives the call's result code. `None` means that the case was not the usual
+/// one. A panic is caught, and becomes an error code.
 #[inline(always)]
 fn attempt(usual: impl FnOnce() -> Option<()>) -> Option<Code> {
     match catch_unwind(AssertUnwindSafe(usual)) {
@@ -29,7 +30,7 @@ fn attempt(usual: impl FnOnce() -> Option<()>) -> Option<Code> {
 #[inline(always)]
 unsafe fn cleared<'a, T: Default>(pointer: *mut T) -> Option<&'a mut T> {
     let mut pointer = NonNull::new(pointer)?;
-    // SAFETY: the caller's promise; the write initialises it.
+    // SAFETY: the caller's promise, and the write initialises the output.
     unsafe {
         pointer.write(T::default());
         Some(pointer.as_mut())

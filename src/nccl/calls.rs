@@ -54,7 +54,7 @@ fn null_argument(name: &str) -> crate::Error {
 #[inline(always)]
 unsafe fn output<'a, T>(pointer: *mut T, name: &str, initial: T) -> Result<&'a mut T> {
     let mut pointer = required(pointer, name)?;
-    // SAFETY: the caller's promise; the write initialises it.
+    // SAFETY: the caller's promise, and the write initialises the output.
     unsafe {
         pointer.write(initial);
         Ok(pointer.as_mut())
@@ -332,8 +332,8 @@ pub(super) unsafe extern "C" fn reg_mr_dma_buf(
     }
 }
 
-/// Like the closes, this accepts null and reports no error: one would make NCCL skip the rest of
-/// its clean-up.
+/// Like the close calls, this accepts null and reports no error: an error would make NCCL skip the
+/// rest of its clean-up.
 ///
 /// # Safety
 /// The contract.

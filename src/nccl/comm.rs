@@ -1,4 +1,4 @@
-//! One end of a connection: its registrations, and the posting of its requests.
+//! One end of a channel, which NCCL calls a comm: its regions, and the posting of its requests.
 
 use std::collections::HashMap;
 use std::ffi::c_int;
@@ -15,7 +15,7 @@ use crate::engine::raw;
 use crate::protocol::{Range, RegionId, Request};
 use crate::{Access, Error, ErrorKind, MemoryKind, Region, Result};
 
-/// The handle of an empty registration. It is not null, and names no region.
+/// The memory handle of an empty registration. It is not null, and names no region.
 const EMPTY_HANDLE: usize = 1;
 
 pub(super) enum Channel {
@@ -29,7 +29,7 @@ pub(super) struct Comm {
     /// By NCCL's memory handles, which are the regions' ids. Data calls do not look here.
     regions: Mutex<HashMap<usize, Region>>,
     channel: Channel,
-    /// The same as the home's, two pointers nearer.
+    /// The same engine as in `home`, kept here to save following two pointers.
     engine: raw::Engine,
     reporter: Reporter,
     pub home: Home,
@@ -41,7 +41,7 @@ pub(super) struct Span {
     pub data: Opaque,
     pub len: usize,
     pub tag: c_int,
-    /// It means nothing for an empty span.
+    /// NCCL's memory handle. It means nothing for an empty buffer.
     pub handle: Opaque,
 }
 
@@ -123,7 +123,7 @@ impl Comm {
         }
     }
 
-    /// Takes a request that has just been opened.
+    /// Marks a request that has just been opened as this comm's, and returns NCCL's pointer to it.
     #[inline(always)]
     fn own(&self, request: NonNull<Request>) -> Opaque {
         // SAFETY: a request lives until it is released.
@@ -141,7 +141,8 @@ impl Comm {
         }
     }
 
-    /// Sends in the usual case. After `None`, [`Comm::send`] does it or says why not.
+    /// Sends in the usual case. After `None` nothing was sent, and [`Comm::send`] sends the message
+    /// or gives the error.
     #[inline(always)]
     pub fn send_at_once(&self, span: Span) -> Option<Opaque> {
         let Channel::Send(sender) = &self.channel else {
@@ -157,7 +158,8 @@ impl Comm {
         })
     }
 
-    /// Posts one buffer in the usual case. After `None`, [`Comm::receive`] does it or says why not.
+    /// Posts one buffer in the usual case. After `None` nothing was posted, and [`Comm::receive`]
+    /// posts the buffer or gives the error.
     #[inline(always)]
     pub fn receive_at_once(&self, span: Span) -> Option<Opaque> {
         let Channel::Receive(receiver) = &self.channel else {
@@ -189,20 +191,20 @@ impl Comm {
         unsafe { &*request.owner.load(Relaxed).cast::<Self>() }
     }
 
-    /// Drives the engine for a pending request. Returns false if that cannot have changed.
+    /// Drives the engine for a pending request. Returns false if the request cannot have changed.
     #[inline(always)]
     pub fn drive(&self, request: &Request) -> bool {
         self.engine.drive(request)
     }
 
-    /// Whether the test of a request that has ended has something to send.
+    /// Whether something waits to be posted, which even the test of a completed request must send.
     #[inline(always)]
     pub fn holds_back(&self) -> bool {
         self.engine.holds_back()
     }
 
-    /// Whether a request is done. If so, it gives each buffer's index and size to `report` and
-    /// is released. A failed one stays, so that it can be tested again.
+    /// Whether a request is done. If so, `report` gets each buffer's index and size, and the
+    /// request is released. A failed request stays, so that it can be tested again.
     pub fn test(&self, request: &Request, report: impl Fn(usize, c_int)) -> Result<bool, Logged> {
         let is_done = self.engine.test(request);
         if !is_done.map_err(|error| self.reporter.report(error))? {

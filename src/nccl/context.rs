@@ -1,7 +1,7 @@
 //! One communicator's engines, and the listeners, half-made connections and comms on them.
 //!
-//! When a peer does not confirm that it has stopped writing, `deregMr` closes the whole engine.
-//! So two communicators never share one, and a closed engine is replaced on the next use.
+//! When a peer does not confirm that it has stopped writing, `deregMr` closes the whole engine. So
+//! two communicators never share an engine, and a closed engine is replaced on the next use.
 
 use std::collections::HashMap;
 use std::ops::Deref;
@@ -39,15 +39,15 @@ pub(super) struct Context {
     scope: Scope,
     traffic_class: Option<TrafficClass>,
     engines: Mutex<Vec<Opened>>,
-    /// By the address of the handle, which NCCL keeps for all retries.
+    /// The connections under way, by the address of the handle, which NCCL keeps for all retries.
     connects: Mutex<HashMap<usize, Connect>>,
-    /// Owns what NCCL has pointers to, by those pointers.
+    /// Owns the listeners and comms that NCCL has pointers to, by those pointers.
     objects: Mutex<HashMap<usize, Arc<dyn Send + Sync>>>,
     /// Keeps the stats file live from `init` on, also while there is no engine.
     _recording: Option<Recording>,
 }
 
-/// Dropping it closes the engine, whatever else still refers to that.
+/// Dropping this closes the engine, whatever else still refers to the engine.
 pub(super) struct OwnedEngine(Engine);
 
 impl Deref for OwnedEngine {
@@ -66,10 +66,10 @@ impl Drop for OwnedEngine {
 
 struct Opened {
     nic: &'static Nic,
-    /// Under [`Scope::Thread`].
+    /// The thread whose engine this is, under [`Scope::Thread`].
     thread: Option<Weak<()>>,
     engine: Weak<OwnedEngine>,
-    /// Under [`Scope::Context`].
+    /// Keeps the engine open until `finalize`, under [`Scope::Context`].
     _kept: Option<Arc<OwnedEngine>>,
 }
 
@@ -82,7 +82,8 @@ pub(super) struct Home {
 }
 
 struct Connect {
-    /// Tells a retry from a new connection whose handle lies where an abandoned one did.
+    /// The handle's bytes. They tell a retry from a new connection whose handle lies at the address
+    /// of one that NCCL gave up.
     handle: [u8; HANDLE_LEN],
     connecting: Connecting,
     thread: Option<Weak<()>>,
@@ -118,7 +119,7 @@ impl Context {
         (self.scope == Scope::Thread).then(|| THREAD.with(Arc::downgrade))
     }
 
-    /// The caller's engine on `nic`.
+    /// The calling communicator's engine on `nic`, which is opened if need be.
     fn engine(&self, nic: &'static Nic) -> Result<Arc<OwnedEngine>> {
         let thread = self.thread();
         let name = |thread: &Option<Weak<()>>| thread.as_ref().map(Weak::as_ptr);
@@ -145,7 +146,8 @@ impl Context {
         Ok(engine)
     }
 
-    /// Without `finalize`, the end of its thread is the only sign that a connect was abandoned.
+    /// Drops the connections under way whose thread has ended. Without `finalize`, that is the only
+    /// sign that NCCL has given a connection up.
     pub fn forget_abandoned_connects(&self) {
         let has_ended = |thread: &Weak<()>| thread.strong_count() == 0;
         let abandoned: Vec<_> = (self.connects.lock())
@@ -237,7 +239,7 @@ impl Context {
         drop(object);
     }
 
-    /// Closes and frees everything, also what NCCL abandoned.
+    /// Closes and frees everything, also what NCCL never closed.
     pub fn finalize(&self) {
         // Engines first: each waits for all its peers at once, where comms would wait in turn.
         let engines = mem::take(&mut *self.engines.lock());

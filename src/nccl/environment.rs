@@ -28,7 +28,7 @@ pub(super) fn warning(provider: &str, scope: Scope) -> Option<String> {
     let is_set = |name| variable(name).is_some();
     let mut wanted = wanted_variables(Some(provider));
     wanted.retain(|variable| *variable != EFA_FORK_SAFE || fork_safety().is_some());
-    // It only saves memory.
+    // This variable only saves memory, which is not worth a warning.
     wanted.retain(|variable| *variable != TCP_SMALL_BUFFERS);
     // NCCL has had contexts since 2.28. What 2.28 and 2.29 forget is the plugin's name.
     let forgets = || nccl_version().is_none_or(|version| version < 23000);
@@ -72,7 +72,8 @@ fn describe(missing: &[Variable], lacks_topology: Option<&Platform>) -> Option<S
     (!sentences.is_empty()).then(|| sentences.join("; "))
 }
 
-/// As in 22809 for 2.28.9. It is unknown if NCCL is linked into its user.
+/// The loaded NCCL's version, as in 22809 for 2.28.9. `None` if NCCL is linked statically into the
+/// program.
 fn nccl_version() -> Option<c_int> {
     let mut version = 0;
     // SAFETY: RTLD_NOLOAD finds only a library that is loaded and initialised already, and the

@@ -55,7 +55,7 @@ fn code(kind: ErrorKind) -> Code {
     }
 }
 
-/// Runs the body of an entry point. No panic gets past it.
+/// Runs the body of an entry point. A panic is caught, and becomes an error code.
 #[inline(always)]
 pub(super) fn guard(body: impl FnOnce() -> Result<(), Logged>) -> Code {
     match catch_unwind(AssertUnwindSafe(body)) {

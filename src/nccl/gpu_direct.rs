@@ -24,9 +24,9 @@ pub(super) struct Rules {
 /// Why a device is not offered for GPU memory.
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Obstacle {
-    /// The NIC cannot reach that memory, for this reason.
+    /// The NIC cannot reach GPU memory, for this reason.
     Unreachable(String),
-    /// It can, but its writes are not in order, for this reason.
+    /// The NIC reaches GPU memory, but its writes are not in order, for this reason.
     Unordered(String),
 }
 
@@ -34,12 +34,13 @@ enum Obstacle {
 #[derive(Clone, Debug)]
 pub struct GpuDirect {
     is_on: bool,
-    /// Of the first device that is not offered, with the names of all that share it.
+    /// The obstacle of the first device that is not offered, with the names of all devices that
+    /// have the same obstacle.
     obstacle: Option<(Obstacle, Vec<String>)>,
 }
 
 impl Rules {
-    /// Those of a user who has set nothing.
+    /// The rules of a user who has set nothing.
     pub const DEFAULT: Self = Self {
         ordered_writes: None,
         rules_out_polling: false,
@@ -74,8 +75,8 @@ impl Rules {
         }
     }
 
-    /// Takes the reason why the device says that its writes are not in order, and gives the
-    /// reason that stands.
+    /// Why a device's writes count as out of order, if they do. `reported` is the device's own
+    /// reason, which `FABWIRE_ORDERED_WRITES` overrides.
     fn disorder(self, reported: Option<String>) -> Option<String> {
         match self.ordered_writes {
             Some(true) => None,
@@ -147,12 +148,12 @@ impl GpuDirect {
         }
     }
 
-    /// Whether it is offered on any device.
+    /// Whether GPUDirect is offered on any device.
     pub fn is_on(&self) -> bool {
         self.is_on
     }
 
-    /// Why it is not offered on every device.
+    /// Why GPUDirect is not offered on every device.
     pub fn reason(&self) -> Option<String> {
         let (obstacle, names) = self.obstacle.as_ref()?;
         let reason = match obstacle {

@@ -50,10 +50,11 @@ const IGNORED: &[(&[&str], &str)] = &[
     (&["OFI_NCCL_"], "only aws-ofi-nccl reads it"),
 ];
 
-/// Unless they are 0, these keep a job off a network, or off a lossy class of it.
+/// Unless they are 0, these variables keep a job off a network, or off a lossy traffic class. So
+/// ignoring one on verbs deserves a warning.
 const MISSED_ON_VERBS: [&str; 3] = ["NCCL_IB_DISABLE", "NCCL_IB_SL", "NCCL_IB_TC"];
 
-/// It is one of fabwire's settings under another name, and is shown with them.
+/// This is one of fabwire's settings under another name, and is shown with the settings.
 const EAGER_MAX_SIZE: &str = "OFI_NCCL_EAGER_MAX_SIZE";
 
 /// The network variables of NCCL and aws-ofi-nccl that are set, sorted by name, and what fabwire
@@ -80,7 +81,8 @@ pub fn nccl_variables(config: &Config, provider: &str) -> Result<Vec<NcclVariabl
 }
 
 impl NcclVariable {
-    /// Whether ignoring it on `provider` deserves a warning. Most only tune another transport.
+    /// Whether ignoring the variable on `provider` deserves a warning. Most variables only tune
+    /// another transport.
     pub fn is_missed_on(&self, provider: &str) -> bool {
         provider.starts_with("verbs")
             && MISSED_ON_VERBS.contains(&self.name.as_str())

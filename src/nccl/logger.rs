@@ -10,11 +10,12 @@ use parking_lot::Mutex;
 use super::abi::{LOG_INFO, LOG_WARN, Logger, SUBSYSTEM_ALL, SUBSYSTEM_INIT, SUBSYSTEM_NET};
 use crate::per_process::PerProcess;
 
-/// Without a lock, which a fork could leave held.
+/// NCCL's logger. It is kept without a lock, which a fork could leave held.
 static LOGGER: AtomicCell<Option<Logger>> = AtomicCell::new(None);
 
-/// The engine's latest warnings. It logs most failures when they happen, but not all: a peer that
-/// is lost while its channels are idle is no failure until someone uses them.
+/// The engine's latest warnings, so that the plugin does not log the same failure again. The engine
+/// logs most failures when they happen, but not all: a peer that is lost while its channels are
+/// idle is no failure until someone uses them.
 static FORWARDED: PerProcess<Mutex<VecDeque<String>>> = PerProcess::new();
 const REMEMBERED: usize = 64;
 

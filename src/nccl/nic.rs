@@ -20,9 +20,10 @@ const MAX_NAME_LEN: usize = 240;
 
 pub(super) struct Nic {
     pub name: CString,
-    /// The devices that it stands for, by NCCL's numbers: itself, unless NCCL fused it.
+    /// The physical devices that this device stands for, by NCCL's numbers: only itself, unless
+    /// NCCL fused it.
     pub members: Vec<usize>,
-    /// What its engines are opened on.
+    /// The devices that its engines are opened on.
     pub rails: Vec<Device>,
     pub ptr_support: c_int,
     pci_path: Option<CString>,
@@ -56,7 +57,7 @@ impl Nic {
         })
     }
 
-    /// One that takes GPU memory, for an engine that a test has opened.
+    /// A device that takes GPU memory, for an engine that a test has opened.
     #[cfg(test)]
     pub fn simulated() -> Self {
         Self {
@@ -69,13 +70,14 @@ impl Nic {
         }
     }
 
-    /// What a communicator's engine is opened on.
+    /// The devices that a communicator's engine is opened on, set to its traffic class.
     pub fn rails_in(&self, class: Option<TrafficClass>) -> Result<Vec<Device>> {
         let adjust = |rail: &Device| class.map_or(Ok(rail.clone()), |class| rail.in_class(class));
         self.rails.iter().map(adjust).collect()
     }
 
-    /// Sees to it that this many communicators can connect without a call to the GPU's driver.
+    /// Opens ahead what this many communicators need, so that they can connect without a call to
+    /// the GPU's driver.
     pub fn prepare(&self, communicators: usize) -> Result<()> {
         self.rails.iter().try_for_each(|rail| {
             let repeats = self.rails.iter().filter(|it| it.name() == rail.name());
@@ -116,8 +118,8 @@ impl Nic {
     }
 }
 
-/// NCCL merges devices of one name, also with those of its own verbs transport, and would then
-/// keep that one's speed and GPUDirect flag. So the provider is part of the name.
+/// NCCL merges devices of one name, also with those of its own verbs transport, and would then keep
+/// that transport's speed and GPUDirect flag. So the provider is part of the name.
 fn unique_name(members: &[&str], provider: &str, is_taken: impl Fn(&CString) -> bool) -> CString {
     let core_provider = provider.split(';').next().unwrap_or(provider);
     let mut base = format!("{}@{core_provider}", members.join("+")).into_bytes();

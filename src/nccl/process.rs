@@ -43,19 +43,20 @@ pub(super) struct Process {
     rules: Rules,
     /// One for each group, then the fused ones. They are leaked: NCCL keeps their strings.
     nics: Vec<&'static Nic>,
-    /// How many of them `devices` reports. When NCCL starts over it takes all of those for
-    /// physical, so fused ones then stop being counted. They stay usable, for an NCCL that did
-    /// not unload us and remembers them.
+    /// How many of `nics` the `devices` call reports. When NCCL starts over it takes all that are
+    /// reported for physical devices, so fused ones then stop being counted. They stay usable, for
+    /// an NCCL that did not unload us and remembers them.
     counted: usize,
-    /// Those of versions 11 and later, until they are finalised.
+    /// The contexts of versions 11 and later, until they are finalised.
     contexts: Vec<Arc<Context>>,
-    /// The one for all communicators of the versions without contexts.
+    /// The one context for all communicators of the versions without contexts.
     shared_context: Option<Arc<Context>>,
     start_up_line: String,
 }
 
 impl Process {
-    /// Reads the settings and makes a context with them. Returns what names it to NCCL.
+    /// Reads the settings and makes a context with them. Returns the pointer by which NCCL names
+    /// the context.
     pub fn init(&mut self, scope: Scope, traffic_class: Option<c_int>) -> Result<Opaque> {
         let config = Config::from_env()?;
         let values = config.values()?;
@@ -78,7 +79,7 @@ impl Process {
         }
         self.announce(values);
         let recording = Recording::start(self.devices[0].provider(), values)?;
-        // The job is worth more than its stats file.
+        // A stats file that cannot be written is only a warning: the job is worth more.
         let recording = recording.map(|(recording, first_write)| {
             first_write.unwrap_or_else(logger::warn);
             recording
@@ -137,8 +138,8 @@ impl Process {
         Ok(())
     }
 
-    /// NCCL starts a communicator at a time when calling the GPU's driver is safe, and connects
-    /// it later, while kernels run.
+    /// Makes the calls to the GPU's driver that a new communicator's engines need. NCCL starts a
+    /// communicator at a time when such calls are safe, and connects it later, while kernels run.
     pub fn prepare_communicator(&self) {
         for nic in &self.nics[..self.groups.len()] {
             // What fails here fails again if the device is used, and is reported then.
@@ -148,7 +149,7 @@ impl Process {
         }
     }
 
-    /// The class that a communicator asks for, if it can have it.
+    /// The traffic class that a communicator asks for, if the provider has it.
     fn traffic_class(&self, number: Option<c_int>) -> Option<TrafficClass> {
         let number = number?;
         let class = TrafficClass::new(self.devices[0].provider(), number);

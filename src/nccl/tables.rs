@@ -79,7 +79,7 @@ const V6: Table = Table {
     close_recv: calls::close_comm,
     close_listen: calls::close_listen,
     get_device_mr: None,
-    // NCCL would hand it requests that `test` has already retired.
+    // NCCL would call this with requests that `test` has already released.
     irecv_consumed: None,
     make_v_device: None,
     finalize: None,

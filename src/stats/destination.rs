@@ -9,20 +9,21 @@ use std::{fmt, fs};
 use super::file::{State, StatsFile};
 use crate::error::{Error, ErrorKind, Result};
 
-/// `/proc` gives the start of a process, and the time now, in steps of 10 ms.
+/// How far off a process's start time may be: `/proc` gives that start, and the time now, in steps
+/// of 10 ms.
 const START_ERROR_MILLIS: u64 = 20;
 
 pub(super) struct Destination {
-    /// What the setting names.
+    /// The path that the setting names.
     wanted: PathBuf,
-    /// Differs from `wanted` once that was found to be taken.
+    /// The path that is written. It differs from `wanted` once that was found to be taken.
     path: PathBuf,
 }
 
 /// What lies at a path.
 enum Occupant {
     Replaceable,
-    /// Says whose it is.
+    /// A file that must not be replaced, with a clause that says whose it is.
     Kept(String),
 }
 
@@ -67,8 +68,9 @@ impl Destination {
         if !exists && fs::hard_link(draft, &self.path).is_ok() {
             return fs::remove_file(draft);
         }
-        // This look comes last, to leave another rank little time. Should one still slip in, the
-        // rank whose file was replaced finds that out at its next write, and loses no count.
+        // This check comes last, to leave another rank little time before the rename. Should a rank
+        // still slip in, the rank whose file was replaced finds that out at its next write, and
+        // loses no count.
         if let Occupant::Kept(whose) = occupant(&self.path, file)? {
             let aside = set_aside(&self.wanted, file);
             log::warn!(
@@ -83,7 +85,8 @@ impl Destination {
     }
 }
 
-/// False if nothing is there. Anything else is an error, since a rename would destroy it.
+/// False if nothing is at `path`. Anything but a regular file is an error, since a rename would
+/// destroy it.
 fn is_regular_file(path: &Path) -> io::Result<bool> {
     let what = match fs::symlink_metadata(path) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(false),

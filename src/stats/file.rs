@@ -19,7 +19,7 @@ const VERSION: u64 = 1;
 /// Far more than any process writes. A reader stops here, whatever it was pointed at.
 const MAX_LEN: u64 = 16 << 20;
 
-/// A file is stale after this many intervals, and [`LEEWAY_MILLIS`] for the disk and the clocks.
+/// A file is stale after this many intervals, plus [`LEEWAY_MILLIS`] for the disk and the clocks.
 const MISSED_WRITES: u64 = 2;
 const LEEWAY_MILLIS: u64 = 2000;
 
@@ -35,7 +35,7 @@ pub struct StatsFile {
     /// The name under which its peers' files list the process.
     #[serde(default)]
     pub process: String,
-    /// Random. It tells the writer's own file from any other.
+    /// A random id, which tells the writer's own file from any other.
     #[serde(default)]
     pub writer: String,
     /// The rank that a launcher gave the process.
@@ -68,10 +68,10 @@ pub struct StatsFile {
     /// Engines that have the same device as the same rail share an entry.
     #[serde(default)]
     pub rails: Vec<RailStats>,
-    /// One for each process.
+    /// One entry for each peer process.
     #[serde(default)]
     pub peers: Vec<PeerStats>,
-    /// The oldest of them, oldest first.
+    /// The oldest open requests, oldest first.
     #[serde(default)]
     pub open_requests: Vec<OpenRequest>,
     /// The time and the totals from which the next `recent` counts.
@@ -83,11 +83,11 @@ pub struct StatsFile {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
-    /// It has an engine or a communicator, and writes at every interval.
+    /// The process has an engine or a communicator, and writes at every interval.
     Running,
-    /// It is in `exit`.
+    /// The process is in `exit`.
     Exited,
-    /// It has closed its last engine and communicator, and may open another.
+    /// The process has closed its last engine and communicator, and may open another.
     #[default]
     #[serde(other)]
     Closed,
@@ -134,7 +134,7 @@ impl StatsFile {
         })
     }
 
-    /// Takes the time, and the sum over the process's engines.
+    /// Fills in the time now, and `sum`, the sum over the process's engines.
     pub(super) fn update(&mut self, sum: Snapshot, interval: Duration) {
         (self.written_at_millis, self.interval_millis) = (now_millis(), millis(interval));
         self.counters = sum.counters;
@@ -161,7 +161,7 @@ impl StatsFile {
     fn update_recent(&mut self) {
         let (before, now) = (self.baseline, self.written_at_millis);
         let (sent, received) = (self.counters.sent.into(), self.counters.received.into());
-        // A write out of turn would give a rate over a moment.
+        // A write that comes soon after the last would give a rate over too short a time.
         if now.abs_diff(before.millis) < self.interval_millis / 2 {
             return;
         }
@@ -285,7 +285,7 @@ fn age_of_this_process() -> Option<Duration> {
     /// The unit of the times in `/proc`.
     const TICKS_PER_SECOND: f64 = 100.0;
     let stat = fs::read_to_string("/proc/self/stat").ok()?;
-    // Field 22. The second, the program's name, may hold spaces.
+    // Field 22, counted from the end of field 2. That is the program's name, which may hold spaces.
     let start = stat.rsplit_once(')')?.1.split_whitespace().nth(19)?;
     let uptime = fs::read_to_string("/proc/uptime").ok()?;
     let uptime: f64 = uptime.split_whitespace().next()?.parse().ok()?;

@@ -38,19 +38,20 @@ pub enum WaitsFor {
 /// A request that has not completed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct OpenRequest {
-    /// A flush has none.
+    /// The peer of a send or a receive. A flush has none.
     pub peer: Option<PeerName>,
     /// Send, receive or flush.
     pub direction: Direction,
-    /// Of a group, that of the first buffer which is still empty.
+    /// The request's tag. For a group, the tag of the first buffer that is still empty.
     pub tag: Option<u32>,
     /// The length of a send, or the capacity of a receive's buffer.
     pub size: Option<u64>,
-    /// The time since the engine first saw the request open. It looks every second.
+    /// The time since the engine first saw the request open. The engine looks every second.
     pub age_millis: u64,
     /// What must happen next.
     pub waits_for: WaitsFor,
-    /// The tag of a message or a receive of the peer that waits on this channel for its match.
+    /// The tag of a message or a receive of the peer that is on this channel and has no match,
+    /// which hints that the two sides' tags differ.
     pub unmatched_tag: Option<u32>,
     /// How long nothing has come from the peer, if its heartbeat is overdue.
     pub peer_silent_millis: Option<u64>,
@@ -63,7 +64,8 @@ pub struct PeerName {
     pub host: String,
     /// Its process id.
     pub pid: u32,
-    /// The same as in its own file. Containers may share a host name and a pid, but not this.
+    /// The name that the process has in its own stats file. Containers may share a host name and a
+    /// pid, but not this name.
     pub process: String,
 }
 

@@ -1,6 +1,8 @@
-//! Keeps `FABWIRE_STATS_FILE` up to date, from a thread of its own: only that waits for the disk.
+//! Keeps `FABWIRE_STATS_FILE` up to date, from a thread of its own: only that thread waits for the
+//! disk.
 //!
-//! The locks are the standard library's, which keep no global state for a fork to tear.
+//! The locks are the standard library's, which keep no global state that a fork could leave half
+//! changed.
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -18,14 +20,14 @@ use crate::per_process::PerProcess;
 /// The longest that a caller waits for the first file, or the last.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-/// One for each name that was asked for. A forked child starts over, and so counts only the
-/// engines that it opens itself.
+/// One recorder for each file name that was asked for. A forked child starts over, and so counts
+/// only the engines that it opens itself.
 static RECORDERS: PerProcess<Mutex<Vec<Arc<Recorder>>>> = PerProcess::new();
 
 /// Takes an engine's snapshot, unless a call on the engine is stuck.
 pub(crate) type Source = Arc<dyn Fn() -> Option<Snapshot> + Send + Sync>;
 
-/// Keeps the file live while it exists.
+/// The stats file is kept up to date while any recording of it exists.
 pub(crate) struct Recording {
     recorder: Arc<Recorder>,
     engine: Option<Arc<Watched>>,
@@ -41,13 +43,14 @@ struct Recorder {
     pattern: PathBuf,
     books: Mutex<Books>,
     changed: Condvar,
-    /// Only the thread uses this.
+    /// Only the recorder's thread uses this.
     output: Mutex<(Destination, StatsFile)>,
 }
 
 #[derive(Default)]
 struct Books {
-    /// The latest settings describe the file.
+    /// The provider, eager limit and interval that the file states are those of the latest
+    /// recording.
     provider: String,
     eager_max_size: usize,
     interval: Duration,
@@ -73,7 +76,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Recording {
     /// Starts recording, if the settings name a file. The first recording of a file writes it at
-    /// once, and gives the error if the path is bad. It goes on trying all the same.
+    /// once, and gives the error if the path is bad. The recorder goes on trying all the same.
     pub fn start(provider: &str, values: &Values) -> Result<Option<(Self, Result<()>)>> {
         let Some(pattern) = &values.stats_file else {
             return Ok(None);
@@ -107,7 +110,7 @@ impl Recording {
         Ok(Some((recording, outcome)))
     }
 
-    /// Adds an engine to the file. Drop the recording once that has closed.
+    /// Adds an engine to the file. Drop the recording once the engine has closed.
     pub fn watch(&mut self, source: Source) {
         let latest = Mutex::default();
         let engine = Arc::new(Watched { source, latest });
@@ -125,7 +128,8 @@ impl Drop for Recording {
         let last = self.engine.as_ref().map(|it| (it, it.snapshot()));
         let mut books = lock(&self.recorder.books);
         books.recordings -= 1;
-        // NCCL has no finalize before v11, and Python's workers skip exit hooks.
+        // The file is written at once after the last engine, since no later chance is sure: NCCL
+        // has no finalize before v11, and Python's workers skip exit hooks.
         let mut is_last = books.recordings == 0;
         if let Some((engine, mut snapshot)) = last {
             books.engines.retain(|other| !Arc::ptr_eq(other, engine));
@@ -175,7 +179,8 @@ impl Recorder {
         Ok(recorder)
     }
 
-    /// A disk that is slow or full is only worth a warning.
+    /// Writes the file for the first time, and gives the error. A disk that is slow or full is only
+    /// worth a warning.
     fn write_first(&self) -> Result<()> {
         lock(&self.books).reporters += 1;
         let is_tried = self.write_now(lock(&self.books));
@@ -195,8 +200,8 @@ impl Recorder {
         Ok(())
     }
 
-    /// Has the thread write the file, and tells whether it has tried. A write that is stuck uses
-    /// up the patience of all later callers too.
+    /// Has the thread write the file, and tells whether it has tried within [`PATIENCE`]. The time
+    /// that a stuck write has taken counts against all later callers too.
     fn write_now(&self, mut books: MutexGuard<'_, Books>) -> bool {
         if !books.has_thread {
             return false;
@@ -285,7 +290,8 @@ extern "C" fn write_at_exit() {
     }));
 }
 
-/// Bounded, since a signal handler may call `exit` on the lock's holder.
+/// Takes a lock, waiting for a bounded time: a signal handler may call `exit` on the thread that
+/// holds the lock.
 fn lock_at_exit<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
     let start = Instant::now();
     loop {

@@ -26,7 +26,7 @@ pub struct PeerStats {
     /// How many sends and receives are open.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub open: u64,
-    /// The age of the oldest of them.
+    /// The age of the oldest open request.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub oldest_millis: u64,
     /// How long nothing has come from the peer, if its heartbeat is overdue.
@@ -71,7 +71,7 @@ pub(crate) struct Snapshot {
     pub rails: BTreeMap<(String, usize), RailCounts>,
     /// By [`PeerName::process`].
     pub peers: BTreeMap<String, PeerStats>,
-    /// Each with the number of older ones that have its peer and its direction.
+    /// The open requests, each with the number of older ones that have its peer and its direction.
     pub open: Vec<(usize, OpenRequest)>,
 }
 
@@ -105,7 +105,8 @@ impl Snapshot {
         }
     }
 
-    /// Leaves only what a closed engine still counts for.
+    /// Drops the open requests and the peers' silences, which mean nothing once the engine has
+    /// closed.
     pub fn end(&mut self) {
         self.open.clear();
         for peer in self.peers.values_mut() {

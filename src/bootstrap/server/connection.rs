@@ -15,7 +15,7 @@ pub struct Connection {
     pub peer: SocketAddr,
     /// Known once the client has shown its token.
     pub job: Option<String>,
-    /// When it is closed for being idle. A worker has none.
+    /// When the connection is closed for being idle. A worker's has no deadline.
     pub deadline: Option<Instant>,
     /// A request has come whose reply is not yet written in full. A second one breaks the
     /// protocol, so a connection holds at most one frame each way.
@@ -93,7 +93,7 @@ impl Connection {
         Request::decode(&std::mem::take(&mut self.input)[HEADER..]).ok_or_else(garbled)
     }
 
-    /// Reads until `input` holds `len` bytes. It grows only as they arrive.
+    /// Reads until `input` holds `len` bytes. `input` grows only as bytes arrive.
     fn fill(&mut self, len: usize) -> io::Result<()> {
         let missing = len.saturating_sub(self.input.len()) as u64;
         (&self.stream).take(missing).read_to_end(&mut self.input)?;

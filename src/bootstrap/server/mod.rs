@@ -43,12 +43,13 @@ impl Server {
         Self::serve(listeners, &settings, None, Limits::default())
     }
 
-    /// The first address that it listens on, with the port that the system chose for port 0.
+    /// The first address that the server listens on, with the port that the system chose for port
+    /// 0.
     pub fn address(&self) -> SocketAddr {
         self.address
     }
 
-    /// With `only_job`, other jobs are refused, since the server will end with that one.
+    /// With `only_job`, other jobs are refused, since the server will end with that job.
     pub(super) fn serve(
         listeners: Vec<TcpListener>,
         settings: &Settings,
@@ -112,7 +113,7 @@ pub(super) fn listen(
 fn listen_on_ours(candidates: Vec<SocketAddr>) -> io::Result<Vec<TcpListener>> {
     let mut listeners: Vec<TcpListener> = Vec::new();
     for mut candidate in candidates {
-        // Where the system chose the port, all get that one.
+        // Where the system chose the first listener's port, the others get the same port.
         if let Some(first) = listeners.first() {
             candidate.set_port(first.local_addr()?.port());
         }

@@ -182,7 +182,7 @@ impl Running {
         }
     }
 
-    /// Vacant jobs are kept while there is room, so that their ids go on rising.
+    /// Vacant jobs are kept while there is room, so that their rendezvous ids go on rising.
     fn make_room_for(&mut self, job: &str) -> Result<()> {
         let limit = self.service.limits.jobs;
         if self.jobs.len() >= limit && !self.jobs.contains_key(job) {
@@ -291,8 +291,9 @@ impl Running {
         }
     }
 
-    /// The rank that hosts the server may leave its last all-gather before the others have read
-    /// the result. It waits for a paused worker here as it would in a barrier.
+    /// Writes the last replies. The rank that hosts the server may leave its last all-gather before
+    /// the others have read the result, so that rank waits here for a paused worker, as it would in
+    /// a barrier.
     fn finish(self) {
         let is_hosted = self.service.only_job.is_some();
         drop(self.service);

@@ -71,8 +71,8 @@ fn with_reasons<'a>(entries: impl IntoIterator<Item = (&'a str, &'a str)>) -> St
     runs.collect::<Vec<_>>().join(", ")
 }
 
-/// libfabric's variables that are set, but for those that discovery understands. Many can hide a
-/// provider without a word, such as a queue size or a device name that it does not have.
+/// libfabric's variables that are set, except those that discovery understands. Many can silently
+/// hide a provider, such as a queue size or a device name that the provider does not have.
 fn libfabric_variables() -> Option<String> {
     let misread = misread_variables();
     let set = env::vars_os().filter_map(|(name, value)| {
@@ -162,7 +162,8 @@ impl Search<'_> {
         )
     }
 
-    /// The interfaces that a list asks for and libfabric keeps quiet about, with the reason.
+    /// The interfaces that a device list asks for and libfabric does not offer, each with the
+    /// reason.
     fn wanted_and_not_offered(&self, provider: &Provider) -> Vec<(String, &'static str)> {
         let mut names = self.sysfs.interfaces();
         names.retain(|name| {

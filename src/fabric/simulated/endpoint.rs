@@ -417,7 +417,7 @@ impl State {
             self.put_on_wire(&mut transfer, target, bytes.to_vec());
         }
         if kind != Kind::Packet && transfer.fate == Fate::Broken {
-            // It was refused at the target, so none of it may move.
+            // The target has refused the transfer, so none of its bytes may move.
             transfer.refuse();
         }
 

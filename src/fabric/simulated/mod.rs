@@ -37,7 +37,7 @@ struct State {
     cuts: Vec<(usize, usize)>,
     /// Ports whose connections to another are refused, each with that other port.
     firewalls: Vec<(usize, usize)>,
-    /// Each with the host that it waits for.
+    /// The faults that are armed, each with the host that it will strike.
     faults: Vec<(usize, Fault)>,
     tamper: Option<Tamper>,
     /// Whether packets have been forged. Bad keys and sizes are then errors, not the engine's bugs.
@@ -49,7 +49,7 @@ struct State {
 }
 
 impl State {
-    /// Whether this fault was waiting for the port's host. It is used up.
+    /// Whether this fault was armed for the port's host. If so, it is used up.
     fn strikes(&mut self, port: usize, fault: Fault) -> bool {
         let wanted = (self.ports[port].host, fault);
         let position = self.faults.iter().position(|&armed| armed == wanted);
@@ -117,7 +117,7 @@ impl Network {
         self.state().faults.push((host, fault));
     }
 
-    /// Takes no more from a host, so that closing its engine looks like its death.
+    /// Refuses every later post of a host, so that closing its engine looks like its death.
     pub fn mute(&self, host: usize) {
         let mut state = self.state();
         for port in state.ports_of(host) {

@@ -107,7 +107,7 @@ impl Port {
         self.peers.iter().filter(|&&(_, count)| count > 0).count()
     }
 
-    /// Operations to this port no longer need their registrations.
+    /// Lets the operations to this port do without their registrations, because the port is gone.
     pub fn write_off(&mut self, port: usize) {
         let peer = self.entry_for(port).map(|index| PeerAddress(index as u64));
         let operations = self.outstanding.values_mut();
@@ -122,7 +122,7 @@ impl Port {
             .count()
     }
 
-    /// Returns the range as the NIC knew it.
+    /// Ends a registration, and returns its range as the NIC knew it.
     pub fn deregister(&mut self, descriptor: usize) -> Range<usize> {
         let region = self.regions.remove(&descriptor);
         let region = region.expect("deregistered twice, or on another rail");
@@ -158,7 +158,7 @@ impl Port {
     /// Takes a context over, and returns its address.
     ///
     /// # Safety
-    /// It must stay valid until its completion is polled or the port is closed.
+    /// The context must stay valid until its completion is polled or the port is closed.
     pub unsafe fn claim(
         &mut self,
         context: NonNull<Context>,
@@ -176,7 +176,7 @@ impl Port {
 
     fn give_back(&mut self, context: usize) {
         assert!(self.outstanding.remove(&context).is_some());
-        // SAFETY: it was claimed, and this is its completion or the close.
+        // SAFETY: the context was claimed, and this is its completion or the close.
         let Context(words) = unsafe { pointer(context).read() };
         assert!(words == SCRIBBLE, "a posted context was touched or freed");
     }

@@ -7,13 +7,13 @@ use crate::fabric::Capabilities;
 /// What becomes of an operation for a peer whose endpoint is closed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum DeadPeer {
-    /// New ones come back with `Later` for ever. Those under way fail.
+    /// New operations come back with `Later` for ever. Those under way fail.
     Refuses,
-    /// They are taken, and fail.
+    /// Operations are taken, and fail.
     Fails,
-    /// They are taken, and fail with proof that the endpoint is gone.
+    /// Operations are taken, and fail with proof that the endpoint is gone.
     IsReported,
-    /// They are taken, and never complete.
+    /// Operations are taken, and never complete.
     Swallows,
 }
 
@@ -30,7 +30,7 @@ pub(crate) struct Profile {
     pub writer_must_be_known: bool,
     /// Whether data moves with no help from the other side's `poll`.
     pub hardware: bool,
-    /// Whether it can find out that a peer's endpoint is closed.
+    /// Whether the provider can find out that a peer's endpoint is closed.
     pub detects_death: bool,
     pub dead_peer: DeadPeer,
 }
@@ -153,7 +153,8 @@ pub(crate) struct Weather {
     pub later_percent: u8,
     /// The longest wait before each stage of a transfer. Any wait reorders.
     pub max_delay: u64,
-    /// How many completions an endpoint holds. Nothing moves for it while they fill it.
+    /// How many completions an endpoint holds. No transfer moves for an endpoint whose queue is
+    /// full.
     pub queue_capacity: usize,
     /// How many transfers may be under way from one endpoint to another.
     pub transfer_capacity: usize,
@@ -197,7 +198,7 @@ pub(crate) enum Fault {
     FailedTransfer,
     /// A packet completes and never arrives, as when tcp reopens a connection.
     LostPacket,
-    /// The same for a write with CQ data.
+    /// A write with CQ data completes and never arrives.
     LostWrite,
     /// A registration is refused.
     FailedRegistration,

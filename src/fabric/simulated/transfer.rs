@@ -20,11 +20,12 @@ pub(super) enum Kind {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Fate {
     Arrives,
-    /// It completes well at its origin, and its target sees nothing.
+    /// The transfer completes well at its origin, and its target sees nothing.
     Lost,
-    /// It ends in an error as soon as it moves.
+    /// The transfer ends in an error as soon as it moves.
     Fails,
-    /// It has failed, or its origin has closed. What was read may land, unannounced.
+    /// The transfer has failed, or its origin has closed. What was read may still land, with no
+    /// completion at the target.
     Broken,
 }
 
@@ -41,12 +42,12 @@ pub(super) struct Transfer {
     pub kind: Kind,
     pub fate: Fate,
     pub len: usize,
-    /// Until its completion is queued.
+    /// `Some` until the transfer's completion is queued.
     pub context: Option<usize>,
     pub unread: Vec<Piece>,
     /// Pieces on the wire, with their targets.
     pub loaded: Vec<(Option<usize>, Vec<u8>)>,
-    /// The step before which it does not move.
+    /// The step before which the transfer does not move.
     pub due: u64,
 }
 
@@ -69,14 +70,14 @@ impl Transfer {
         }
     }
 
-    /// None of what is left moves, and it ends in an error.
+    /// Nothing more of the transfer moves, and it ends in an error.
     pub fn refuse(&mut self) {
         self.unread.clear();
         self.loaded.clear();
         self.fate = Fate::Fails;
     }
 
-    /// Whether its completion waits for the bytes to land.
+    /// Whether the transfer's completion waits for the bytes to land.
     fn awaits_delivery(&self) -> bool {
         matches!(self.kind, Kind::Read | Kind::Write(Signal::Delivery))
     }
@@ -140,7 +141,7 @@ impl State {
         } else if can_end && !transfer.unread.is_empty() {
             self.read_piece(transfer);
         } else if can_end && ends {
-            // Its turn comes again at once, with another toss of the coin.
+            // Nothing moves in this step. The next step chooses at random again.
         } else {
             return at_target && self.land_piece(transfer);
         }
