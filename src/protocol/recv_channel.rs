@@ -72,6 +72,8 @@ pub(crate) struct RecvChannel {
     /// The messages that have no buffer yet. Entries from abandoned receives are at the front.
     early: VecDeque<Early>,
     deferred: Vec<Deferred>,
+    /// The highest [`Lifetime::abandoned`] so far.
+    last_abandoned: u64,
     /// Whether this side has closed the channel, so that no later receive gets a message.
     drops_messages: bool,
     has_asked_for_announcements: bool,
@@ -105,6 +107,7 @@ impl RecvChannel {
             posted: Posted::default(),
             early: VecDeque::new(),
             deferred: Vec::new(),
+            last_abandoned: 0,
             drops_messages: false,
             has_asked_for_announcements: false,
             partial: None,
@@ -201,7 +204,17 @@ impl RecvChannel {
     ) -> Option<(Delivery, Vec<u8>)> {
         common.regions.hold_for(span.region, self.as_user);
         if !self.early.is_empty() || self.failure.is_some() {
-            return self.post_late(place, (span, tag), outbox, common);
+            let last_abandoned = self.last_abandoned;
+            return self.post_late(
+                Deferred {
+                    place,
+                    span,
+                    tag,
+                    last_abandoned,
+                },
+                outbox,
+                common,
+            );
         }
         self.keep(place, (span, tag), Claimed::No, outbox, common);
         None

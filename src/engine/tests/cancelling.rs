@@ -257,6 +257,26 @@ fn either_end_may_close_at_any_moment_of_a_cancellation() {
 }
 
 #[test]
+fn receives_that_are_dropped_together_give_their_messages_back_in_order() {
+    on_every_provider(&[0], |cluster, channel, _| {
+        let lifetime = |posted, abandoned| Lifetime { posted, abandoned };
+        let receives = [(); 3].map(|()| cluster.recv(channel, host(8)));
+        (0..2).for_each(|number| _ = cluster.send(channel, number, host(8)));
+        cluster.settle();
+        // The fourth is deferred behind the third, and open while the first two are dropped.
+        cluster.abandon(receives[2], lifetime(2, 3), &[0]);
+        let fourth = cluster.recv(channel, host(8));
+        cluster.abandon(receives[0], lifetime(0, 4), &[0]);
+        cluster.abandon(receives[1], lifetime(1, 4), &[0]);
+        cluster.abandon(fourth, lifetime(3, 4), &[0]);
+        for number in 0..2 {
+            let receive = cluster.recv(channel, host(8));
+            cluster.expect(receive, number, 8);
+        }
+    });
+}
+
+#[test]
 fn cancelled_receives_never_fill_the_channel() {
     on_every_provider(&[0, LIMIT], |cluster, channel, _| {
         for _ in 0..1100 {

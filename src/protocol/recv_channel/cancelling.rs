@@ -24,6 +24,9 @@ pub(crate) struct Deferred {
     pub(super) place: (RequestIndex, u8),
     pub(super) span: Span,
     pub(super) tag: u32,
+    /// [`RecvChannel::last_abandoned`] when the buffer was posted. The buffer takes nothing from a
+    /// receive that was abandoned later, since an even older message might follow that one.
+    pub(super) last_abandoned: u64,
 }
 
 /// When a receive was posted, and when it was abandoned. Both are counts of the receives that the
@@ -108,6 +111,7 @@ impl RecvChannel {
         common: &mut Common,
     ) {
         self.cancel(request, outbox, common);
+        self.last_abandoned = self.last_abandoned.max(lifetime.abandoned);
         if self.drops_messages {
             return self.requests.get(request).release();
         }
@@ -189,11 +193,11 @@ impl RecvChannel {
     /// Like [`RecvChannel::post`], for a buffer that was deferred.
     pub fn repost(
         &mut self,
-        Deferred { place, span, tag }: Deferred,
+        buffer: Deferred,
         outbox: &mut Outbox,
         common: &mut Common,
     ) -> Option<(Delivery, Vec<u8>)> {
         common.posted_buffers -= 1;
-        self.post_late(place, (span, tag), outbox, common)
+        self.post_late(buffer, outbox, common)
     }
 }

@@ -88,15 +88,19 @@ impl RecvChannel {
     #[inline(never)]
     pub(super) fn post_late(
         &mut self,
-        place: (RequestIndex, u8),
-        (span, tag): (Span, u32),
+        buffer: Deferred,
         outbox: &mut Outbox,
         common: &mut Common,
     ) -> Option<(Delivery, Vec<u8>)> {
-        let position = self.early.iter().position(|early| early.tag == tag);
+        let (place, span, tag) = (buffer.place, buffer.span, buffer.tag);
+        let is_for_buffer = |early: &Early| {
+            let lifetime = early.held.lifetime();
+            early.tag == tag && lifetime.is_none_or(|it| it.abandoned <= buffer.last_abandoned)
+        };
+        let position = self.early.iter().position(is_for_buffer);
         if position.is_some_and(|at| matches!(self.early[at].held, Held::Abandoned(..))) {
             common.posted_buffers += 1;
-            self.deferred.push(Deferred { place, span, tag });
+            self.deferred.push(buffer);
             return None;
         }
         let early = position.and_then(|position| take(&mut self.early, position));
