@@ -185,7 +185,11 @@ pub fn supervise(arguments: &Arguments, case: &Case) -> Result<Outcome> {
         let output = rank.output()?;
         identity = identity.or(Remark::Identity.find_all(&output).next().map(String::from));
         let step = Remark::Step.find_all(&output).last().unwrap_or("starting");
-        let hung = || (Verdict::Hang, format!("still {step} at the deadline"));
+        // A rank that has found a fault may still be closing when its partner's end stops the case.
+        let hung = || match Remark::Failed.find_all(&output).last() {
+            Some(why) => (Verdict::Fail, why.to_owned()),
+            None => (Verdict::Hang, format!("still {step} at the deadline")),
+        };
         let (verdict, detail) = verdict.unwrap_or_else(hung);
         if verdict == Verdict::Crash || variable("NCCL_DEBUG").is_some() {
             for line in output.lines().filter(|line| Remark::is_absent_from(line)) {
