@@ -110,6 +110,15 @@ static void expect_lost(ncclResult_t result, pid_t peer)
     NEED(has_warned(name), "no warning names %s", name);
 }
 
+// Where efa emulates writes, only proof of a peer's death frees a buffer that the peer was told of.
+// A crashed host gives none, so deregistering that buffer closes the engine.
+static bool outlives_deregistration(void)
+{
+    const char *generation = getenv("SOFTEFA_GENERATION");
+    bool emulates_writes = generation && strcmp(generation, "p4d") == 0;
+    return !(emulates_writes && getenv("SOFTEFA_SILENCE_MS"));
+}
+
 // Rank 2 is killed while a receive waits for it. Rank 0's link to rank 1 must go on.
 static void bystander(void)
 {
@@ -119,8 +128,10 @@ static void bystander(void)
         if (rank == 2) {
             await_kill();
         }
-        meet(0);
-        exchange(link, 0);
+        for (int round = 0; round <= outlives_deregistration(); round++) {
+            meet(0);
+            exchange(link, 0);
+        }
         return;
     }
     struct link healthy = open_used_link(1), doomed = open_used_link(2);
@@ -128,9 +139,13 @@ static void bystander(void)
     pid_t victim = pid_of(2);
     kill_rank(2);
     expect_lost(outcome(receiving), victim);
-    close_link(doomed);
     meet(1);
     exchange(healthy, 1);
+    close_link(doomed);
+    if (outlives_deregistration()) {
+        meet(1);
+        exchange(healthy, 1);
+    }
 }
 
 // Rank 1 is frozen for longer than the peer timeout, as by a debugger or a checkpoint. Both ranks
