@@ -184,7 +184,11 @@ fn lines_of_the_manual() -> Vec<String> {
         let has = |words: [&str; 2]| words.iter().any(|word| line.contains(word));
         has(["mpirun -H", "srun -N 2"]) && has([BENCH, "fabwire tune"])
     });
-    let mut lines: Vec<_> = lines.map(str::to_owned).collect();
+    let profile = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/docs/profiles/small-and-late.json"
+    );
+    let mut lines = Vec::from_iter(lines.map(|line| line.replace("stats/JOB-ID", profile)));
     lines.sort();
     lines.dedup();
     lines

@@ -1,8 +1,9 @@
 //! What messages, channels and engines cost, and that all of it comes back.
 
-use std::fs;
+use std::time::Instant;
+use std::{fs, thread};
 
-use fabwire::{Engine, Message, Receiver, Sender};
+use fabwire::{Engine, Message, Receiver, Request, Sender};
 
 use crate::heap::{allocations, live_bytes, resident_bytes};
 use crate::processes::{Line, PATIENCE, alone, pair, until};
@@ -20,6 +21,18 @@ fn channel_pairs(engine: &Engine, line: &Line, count: usize) -> Vec<(Sender, Rec
     let pairs = pairs.collect();
     line.meet("connected");
     pairs
+}
+
+/// A `wait` would fall asleep on a busy machine, and allocate its waker.
+fn polled<T>(mut request: Request<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(result) = request.test().unwrap() {
+            return result;
+        }
+        assert!(Instant::now() < deadline, "the request hangs");
+        thread::yield_now();
+    }
 }
 
 #[test]
@@ -42,9 +55,9 @@ fn a_steady_stream_allocates_nothing() {
                     let sends =
                         [0, 1, 2].map(|tag| sender.send(source.clone(), len(tag), tag).unwrap());
                     let grouped = receiver.recv_group(group.take().unwrap()).unwrap();
-                    single = Some(done(receiver.recv(single.take().unwrap(), 2).unwrap()).buffer);
-                    group = Some(done(grouped));
-                    finish_all(sends);
+                    single = Some(polled(receiver.recv(single.take().unwrap(), 2).unwrap()).buffer);
+                    group = Some(polled(grouped));
+                    drop(sends.map(polled));
                 }
                 allocations() - before
             };
