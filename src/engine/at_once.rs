@@ -218,7 +218,7 @@ fn send_control<F: Fabric>(
 }
 
 /// Posts the packet that the pool lends, after filling it from `len` on with the peer's control
-/// frames. If the provider refuses the packet, it becomes the peer's stalled packet.
+/// frames. If the provider refuses the packet, it becomes the peer's refused packet.
 #[inline(always)]
 fn post_lent<F: Fabric>(
     (transmitter, network): (&mut Transmitter, &mut Network<F>),
@@ -238,7 +238,7 @@ fn post_lent<F: Fabric>(
         refusal => {
             network.pool.keep_lent();
             let payload = None;
-            packets::stall(
+            packets::keep_refused(
                 peer,
                 Built {
                     packet,

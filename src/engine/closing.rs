@@ -133,7 +133,7 @@ impl<F: Fabric> Core<F> {
         for started in self.network.operations.select(|_| true) {
             match *self.network.operations.purpose(started) {
                 Purpose::Send(id, ..) | Purpose::Write(id, ..) => {
-                    dead_peers::abandon(
+                    dead_peers::orphan(
                         &mut self.network,
                         started,
                         &mut self.peers.table[id],

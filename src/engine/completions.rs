@@ -180,8 +180,8 @@ impl<F: Fabric> Core<F> {
                 self.transmitter.list(peer);
             }
             Purpose::Copy(copy) => self.end_copy(copy.goal, Some(copy.packet), None),
-            Purpose::Abandoned(Some(packet)) => network.pool.give_back(packet),
-            Purpose::Abandoned(None) => {}
+            Purpose::Orphaned(Some(packet)) => network.pool.give_back(packet),
+            Purpose::Orphaned(None) => {}
             Purpose::Receive(_) | Purpose::None => unreachable!("the callers take these"),
         }
     }
@@ -215,7 +215,7 @@ impl<F: Fabric> Core<F> {
             Purpose::Send(id, ..) | Purpose::Write(id, ..) => {
                 self.peers.table[id].lose(Loss::Transfer(rail, &error), &mut self.common);
             }
-            Purpose::Abandoned(_) | Purpose::None => {}
+            Purpose::Orphaned(_) | Purpose::None => {}
         }
         self.end_operation(started);
     }

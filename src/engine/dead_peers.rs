@@ -103,10 +103,10 @@ pub(super) fn fence<F: Fabric>(network: &mut Network<F>, peer: &mut Peer, common
     let id = peer.id();
     let is_its =
         |it: &Purpose| matches!(it, Purpose::Send(to, ..) | Purpose::Write(to, ..) if *to == id);
-    peer.route.has_abandoned |= peer.route.in_flight > 0;
+    peer.route.has_orphans |= peer.route.in_flight > 0;
     if peer.route.in_flight > 0 {
         for started in network.operations.select(is_its) {
-            abandon(network, started, peer, common);
+            orphan(network, started, peer, common);
         }
     }
     packets::drop_held(network, peer, common);
@@ -115,7 +115,7 @@ pub(super) fn fence<F: Fabric>(network: &mut Network<F>, peer: &mut Peer, common
 
 /// Stops waiting for a send or a write to `peer`: the operation's part of its request ends. Its
 /// context and its packet stay taken, because the provider may still have them.
-pub(super) fn abandon<F: Fabric>(
+pub(super) fn orphan<F: Fabric>(
     network: &mut Network<F>,
     started: Started,
     peer: &mut Peer,
@@ -123,9 +123,9 @@ pub(super) fn abandon<F: Fabric>(
 ) {
     network.count_ended(&mut peer.route);
     let purpose = network.operations.purpose(started);
-    match std::mem::replace(purpose, Purpose::Abandoned(None)) {
+    match std::mem::replace(purpose, Purpose::Orphaned(None)) {
         Purpose::Send(_, packet, payload) => {
-            *purpose = Purpose::Abandoned(Some(packet));
+            *purpose = Purpose::Orphaned(Some(packet));
             if let Some(part) = payload {
                 peer.channels.finish_payload(part, &mut peer.outbox, common);
             }

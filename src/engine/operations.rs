@@ -68,7 +68,7 @@ pub(super) enum Purpose {
     Copy(DeviceCopy),
     /// A send or a write whose peer is gone, and whose part of its request has been ended. The
     /// operation may never complete.
-    Abandoned(Option<Packet>),
+    Orphaned(Option<Packet>),
 }
 
 /// The context comes first, so that its address is the slot's.

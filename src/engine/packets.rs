@@ -81,8 +81,8 @@ fn next_with_data<F: Fabric>(
     if !peer.is_talking() {
         drop_held(network, peer, common);
         return Ok(None);
-    } else if let Some(stalled) = peer.route.stalled.take() {
-        return Ok(Some(stalled));
+    } else if let Some(refused) = peer.route.refused.take() {
+        return Ok(Some(refused));
     }
     if !network.rails.capabilities.sends_device_payloads {
         stage((network, copies), peer)?;
@@ -194,11 +194,11 @@ fn stage<F: Fabric>(
     Ok(())
 }
 
-/// Throws away the stalled and staged packets of a peer that is over, except those that a read from
+/// Throws away the refused and staged packets of a peer that is over, except those that a read from
 /// device memory still writes to.
 #[cold]
 pub(super) fn drop_held<F: Fabric>(network: &mut Network<F>, peer: &mut Peer, common: &mut Common) {
-    if let Some(built) = peer.route.stalled.take() {
+    if let Some(built) = peer.route.refused.take() {
         end(
             network,
             peer,
@@ -217,7 +217,7 @@ pub(super) fn drop_held<F: Fabric>(network: &mut Network<F>, peer: &mut Peer, co
 }
 
 /// Posts a packet of frames. If the provider does not take the packet, it becomes the peer's
-/// stalled packet.
+/// refused packet.
 fn post<F: Fabric>(
     network: &mut Network<F>,
     peer: &mut Peer,
@@ -231,7 +231,7 @@ fn post<F: Fabric>(
         Ok(Sent::Copied) => network.pool.give_back(built.packet),
         Ok(Sent::Kept) => {}
         Ok(Sent::Later) | Err(_) => {
-            stall(peer, built, common);
+            keep_refused(peer, built, common);
             return sent.map(|_| Posted::Later);
         }
     }
@@ -241,9 +241,9 @@ fn post<F: Fabric>(
 
 /// Holds a packet that the provider has not taken. The next rail gets the next try.
 #[cold]
-pub(super) fn stall(peer: &mut Peer, built: Built, common: &mut Common) {
+pub(super) fn keep_refused(peer: &mut Peer, built: Built, common: &mut Common) {
     let rail = peer.route.packet_rail;
-    (peer.route.stalled, peer.route.packet_rail) = (Some(built), peer.route.rail_after(rail));
+    (peer.route.refused, peer.route.packet_rail) = (Some(built), peer.route.rail_after(rail));
     peer.handle_refused(rail, common);
 }
 

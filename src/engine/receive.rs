@@ -214,7 +214,7 @@ fn handle_frame<F: Fabric>(
     } else if let Some((entry, delivery, payload)) = peer.handle_frame(frame, common)? {
         let receiver = &peer.channels.receivers[entry];
         deliver_copy(parts, (receiver, delivery, payload), common);
-    } else if peer.route.stalled.is_none() {
+    } else if peer.route.refused.is_none() {
         peer.end_if_answered(common);
     }
     Ok(())

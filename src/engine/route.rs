@@ -41,7 +41,7 @@ pub(crate) struct Route {
     pub(super) packet_rail: usize,
     pub(super) write_rail: usize,
     /// A packet that the provider did not take. It goes before any other.
-    pub(super) stalled: Option<Built>,
+    pub(super) refused: Option<Built>,
     /// The packets with a payload from device memory, in the order of their frames. No other data
     /// is packed until these have gone.
     pub(super) staged: VecDeque<Staged>,
@@ -54,7 +54,7 @@ pub(crate) struct Route {
     pub(super) all_gone_at: Option<Duration>,
     pub(super) verdict: Verdict,
     /// Whether the provider may hold operations for the peer that will never end.
-    pub(super) has_abandoned: bool,
+    pub(super) has_orphans: bool,
 }
 
 /// Attempts in a row that the provider did not take.
@@ -79,7 +79,7 @@ pub(super) enum Verdict {
 impl Route {
     #[inline]
     pub(super) fn holds_packets(&self) -> bool {
-        usize::from(self.stalled.is_some()) | self.staged.len() != 0
+        usize::from(self.refused.is_some()) | self.staged.len() != 0
     }
 
     /// The oldest staged packet, if its read has ended.

@@ -26,7 +26,7 @@ pub(super) struct Watch {
     walk: Option<Walk>,
     /// For each direction, the first of the current peer's requests that have just passed the
     /// limit, and how many others have. One warning stands for them all.
-    stalled: [Option<(OpenRequest, usize)>; 3],
+    refused: [Option<(OpenRequest, usize)>; 3],
 }
 
 impl Watch {
@@ -40,20 +40,20 @@ impl Watch {
 
 struct Warner<'a> {
     limit: Duration,
-    stalled: &'a mut [Option<(OpenRequest, usize)>; 3],
+    refused: &'a mut [Option<(OpenRequest, usize)>; 3],
     common: &'a mut Common,
 }
 
 impl Visitor<Route> for Warner<'_> {
     fn begin(&mut self, _: Option<&Peer>) {
-        self.stalled.fill(None);
+        self.refused.fill(None);
     }
 
     fn request(&mut self, sighting: Sighting<'_>) -> usize {
         if sighting.age < self.limit || !sighting.mark_reported() {
             return 0;
         }
-        match &mut self.stalled[sighting.direction() as usize] {
+        match &mut self.refused[sighting.direction() as usize] {
             Some((_, others)) => *others += 1,
             first => *first = Some((sighting.describe(), 0)),
         }
@@ -62,7 +62,7 @@ impl Visitor<Route> for Warner<'_> {
 
     fn end(&mut self, peer: Option<&Peer>) -> usize {
         let mut work = 0;
-        for (request, others) in self.stalled.iter_mut().filter_map(Option::take) {
+        for (request, others) in self.refused.iter_mut().filter_map(Option::take) {
             let (title, age) = (request.title(), rounded(request.age_millis));
             let cause = match peer {
                 Some(peer) => peer.cause(request, self.common.now),
@@ -104,7 +104,7 @@ impl<F: Fabric> Core<F> {
         }
         let mut warner = Warner {
             limit,
-            stalled: &mut watch.stalled,
+            refused: &mut watch.refused,
             common: &mut self.common,
         };
         let engine = (&self.peers, &self.flushes);

@@ -135,7 +135,7 @@ impl<F: Fabric> Core<F> {
                 .route
                 .addresses
                 .iter()
-                .filter(|_| !peer.route.has_abandoned);
+                .filter(|_| !peer.route.has_orphans);
             for (endpoint, &address) in network.rails.endpoints.iter_mut().zip(addresses) {
                 common
                     .notices

@@ -23,7 +23,7 @@ pub(super) fn limits(capabilities: &Capabilities, use_write_data: bool) -> Write
         4 << 20
     };
     let longest = capabilities.max_write_size.min(longest);
-    let longest_signalled = match capabilities {
+    let longest_with_cq_data = match capabilities {
         _ if !(capabilities.write_data && use_write_data) => 0,
         // A longer write is fetched by its target, and our completion would not say that the target
         // has fetched the bytes.
@@ -36,7 +36,7 @@ pub(super) fn limits(capabilities: &Capabilities, use_write_data: bool) -> Write
     };
     WriteLimits {
         longest,
-        longest_signalled,
+        longest_with_cq_data,
         messages: capabilities.write_parts,
     }
 }
@@ -86,7 +86,7 @@ fn post<F: Fabric>(
 ) -> Result<Posted> {
     let (rail, sender) = (peer.route.write_rail, &mut peer.channels.senders[entry]);
     let first = sender.piece(0, &write, rail);
-    let injects = write.signalled && write.messages == 1 && can_inject(network, first.0);
+    let injects = write.has_cq_data && write.messages == 1 && can_inject(network, first.0);
     let to = (peer.route.addresses[rail], rail);
     let posted = if injects {
         inject(network, to, first, write)
@@ -110,7 +110,7 @@ fn post<F: Fabric>(
         true => (peer.channels).handle_write_end((entry, &posted), &mut peer.outbox, common),
         false => await_end(network, peer, (entry, posted)),
     }
-    match write.signalled {
+    match write.has_cq_data {
         true => peer.liveness.handle_sent(rail, common.now),
         false => note_unnoticed(network, peer, (rail, write.len), common)?,
     }
@@ -152,7 +152,7 @@ pub(super) fn start<F: Fabric>(
     let operation = Operation::Write {
         to,
         parts,
-        signal: match write.signalled {
+        signal: match write.has_cq_data {
             true => Signal::Data(write.data.0),
             false => Signal::Delivery,
         },

@@ -69,7 +69,7 @@ fn local() -> Local {
         caller_tests_soon: false,
         writes: WriteLimits {
             longest: 512,
-            longest_signalled: 512,
+            longest_with_cq_data: 512,
             messages: 4,
         },
     }
@@ -126,7 +126,7 @@ impl Victim {
             };
             let posted =
                 peer.channels.senders[entry].handle_write_posted(write, &mut peer.outbox, common);
-            if write.signalled {
+            if write.has_cq_data {
                 (self.wire).push_back(Transit::Write(write.data.0, posted.bytes()));
             }
             (peer.channels).handle_write_end((entry, &posted), &mut peer.outbox, common);

@@ -54,7 +54,7 @@ pub(crate) struct WriteLimits {
     /// The longest write.
     pub longest: usize,
     /// The longest write that may carry remote CQ data. 0 if the provider has no usable CQ data.
-    pub longest_signalled: usize,
+    pub longest_with_cq_data: usize,
     /// How many messages may share a write.
     pub messages: usize,
 }

@@ -109,7 +109,7 @@ pub(crate) struct SendChannel {
     in_burst: bool,
     /// Whether the receiver has asked for a `Reserve` frame for each send that waits.
     announces: bool,
-    signalled_writes: u64,
+    cq_data_writes: u64,
     /// The epoch in which the last message went out.
     epoch: u64,
     /// `eager_messages` is also the number that the next eager message gets.
@@ -138,7 +138,7 @@ impl SendChannel {
             targets_device: false,
             in_burst: false,
             announces: false,
-            signalled_writes: 0,
+            cq_data_writes: 0,
             epoch: 0,
             stats: ChannelStats::default(),
         }
@@ -389,7 +389,7 @@ impl SendChannel {
         self.stats.count_rendezvous(source.len);
         let transfer = Transfer::new(send, offer, outbox.terms.rails, &outbox.terms.writes);
         if source.len == 0 {
-            self.announce(&transfer.done(), outbox, common);
+            self.queue_done(&transfer.done(), outbox, common);
             return self.finish(request, outbox, common);
         }
         if self.transfers.is_empty() {
@@ -412,7 +412,7 @@ impl SendChannel {
     }
 
     #[inline(never)]
-    fn announce(&mut self, done: &Done, outbox: &mut Outbox, common: &mut Common) {
+    fn queue_done(&mut self, done: &Done, outbox: &mut Outbox, common: &mut Common) {
         outbox.push(kind::DONE, self.receiver, done);
         outbox.note_message(&mut self.epoch, common);
     }

@@ -27,7 +27,7 @@ impl Terms {
         self.rails = local.addresses.len().min(hello.rails.into());
         self.packet_size = local.packet_size.min(hello.packet_size.get() as usize);
         if hello.write_data == 0 {
-            self.writes.longest_signalled = 0;
+            self.writes.longest_with_cq_data = 0;
         }
     }
 }

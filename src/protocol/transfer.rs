@@ -39,7 +39,7 @@ pub(crate) struct Write {
     pub len: usize,
     /// Whether the write carries `data` as remote CQ data. If not, it must complete on delivery,
     /// and a `Done` frame follows the message's last piece.
-    pub signalled: bool,
+    pub has_cq_data: bool,
     pub data: WriteData,
 }
 
@@ -131,12 +131,12 @@ pub(super) fn next_write(
     let mut write = Write {
         messages: 1,
         len: first.piece_len,
-        signalled: first.piece_len <= limits.longest_signalled,
+        has_cq_data: first.piece_len <= limits.longest_with_cq_data,
         data: first.data.with(Contents::Message, epoch),
     };
     if first.piece_len < first.source.len {
         write = next_piece(first, write, epoch);
-    } else if queue.len() > 1 && limits.messages > 1 && write.signalled {
+    } else if queue.len() > 1 && limits.messages > 1 && write.has_cq_data {
         write = gather(queue, write, limits, epoch);
     }
     Some(write)
@@ -146,8 +146,8 @@ pub(super) fn next_write(
 fn next_piece(transfer: &Transfer, mut write: Write, epoch: u64) -> Write {
     let count = transfer.source.len.div_ceil(transfer.piece_len);
     write.len = write.len.min(transfer.source.len - transfer.offset);
-    write.signalled &= count <= Contents::MAX_COUNT;
-    if write.signalled {
+    write.has_cq_data &= count <= Contents::MAX_COUNT;
+    if write.has_cq_data {
         let (index, count) = ((transfer.offset / transfer.piece_len) as u8, count as u8);
         write.data = transfer.data.with(Contents::Piece { index, count }, epoch);
     }

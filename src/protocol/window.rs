@@ -24,7 +24,7 @@ pub(super) struct Window {
     reported: u32,
     /// Packets that came out of order. Position 0 is for `expected`, and `None` stands for a packet
     /// that is missing.
-    early: VecDeque<Option<Vec<u8>>>,
+    out_of_order: VecDeque<Option<Vec<u8>>>,
 }
 
 impl Window {
@@ -37,7 +37,7 @@ impl Window {
             acknowledged: FIRST_SEQUENCE,
             expected: FIRST_SEQUENCE,
             reported: FIRST_SEQUENCE,
-            early: VecDeque::new(),
+            out_of_order: VecDeque::new(),
         }
     }
 
@@ -75,7 +75,7 @@ impl Window {
     /// Whether the expected packet is known to have been sent, and has not been handled.
     #[inline]
     pub fn has_gap(&self) -> bool {
-        !self.early.is_empty()
+        !self.out_of_order.is_empty()
     }
 
     /// Whether the peer needs an acknowledgement even if no frame is going its way.
@@ -109,8 +109,8 @@ impl Window {
     /// Notes that the peer has sent every packet before `sequence`.
     pub fn expect_up_to(&mut self, sequence: u32) {
         let count = sequence.wrapping_sub(self.expected) as usize;
-        if (self.early.len()..=MAX_WINDOW as usize).contains(&count) {
-            self.early.resize(count, None);
+        if (self.out_of_order.len()..=MAX_WINDOW as usize).contains(&count) {
+            self.out_of_order.resize(count, None);
         }
     }
 
@@ -118,7 +118,7 @@ impl Window {
     pub fn hold(&mut self, sequence: u32, body: &[u8], spares: &mut Spares) -> bool {
         self.expect_up_to(sequence.wrapping_add(1));
         let place = self
-            .early
+            .out_of_order
             .get_mut(sequence.wrapping_sub(self.expected) as usize);
         place.is_some_and(|place| {
             place.is_none() && {
@@ -130,20 +130,20 @@ impl Window {
 
     /// The held packet whose turn has come.
     pub fn poll_held(&mut self) -> Option<Vec<u8>> {
-        let body = self.early.front_mut()?.take()?;
-        self.early.pop_front();
+        let body = self.out_of_order.front_mut()?.take()?;
+        self.out_of_order.pop_front();
         self.advance();
         Some(body)
     }
 
     /// Drops the held packets, and makes no more acknowledgements due.
     pub fn stop(&mut self) {
-        (self.early, self.reported) = (VecDeque::new(), self.expected);
+        (self.out_of_order, self.reported) = (VecDeque::new(), self.expected);
     }
 
     /// Frees the spare memory that a burst has left.
     pub fn shrink(&mut self) {
-        self.early.shrink_to(16);
+        self.out_of_order.shrink_to(16);
     }
 }
 

@@ -96,7 +96,7 @@ impl<R> Peer<R> {
                 packet_size: (local.packet_size as u32).into(),
                 window: (local.window as u16).into(),
                 timeout_millis: local.peer_timeout.map_or(0, millis).into(),
-                write_data: u8::from(local.writes.longest_signalled > 0),
+                write_data: u8::from(local.writes.longest_with_cq_data > 0),
                 rails: local.addresses.len() as u8,
                 identity: local.identity,
                 addresses: FromZeros::new_zeroed(),

@@ -105,7 +105,7 @@ impl SendChannel {
         let write = Write {
             messages: 1,
             len,
-            signalled: true,
+            has_cq_data: true,
             data: data.with(Contents::Message, outbox.checkpoints.epoch()),
         };
         // The phase needs no check, because a channel that has stopped keeps no offers.
@@ -114,7 +114,7 @@ impl SendChannel {
             && is_rendezvous
             && has_asked
             && (1..=advert.capacity.get()).contains(&(len as u64))
-            && is_one_piece(len, terms.rails, terms.writes.longest_signalled))
+            && is_one_piece(len, terms.rails, terms.writes.longest_with_cq_data))
         .then(|| (write, offer.targets[rail % MAX_RAILS]))
     }
 
@@ -175,6 +175,6 @@ impl SendChannel {
             self.count_send(source, common);
             common.count_write(rail, source.len);
         }
-        self.count_signalled(outbox, common);
+        self.count_cq_data_write(outbox, common);
     }
 }

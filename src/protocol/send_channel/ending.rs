@@ -49,7 +49,7 @@ impl SendChannel {
         if let (Phase::Draining(reason), 0) = (self.phase, self.unfinished) {
             // Only `Reserve` frames can be left, which must not follow `Finish`.
             self.frames.clear();
-            let writes = self.signalled_writes.into();
+            let writes = self.cq_data_writes.into();
             outbox.push(kind::FINISH, self.receiver, &Finish { reason, writes });
             self.phase = Phase::Finishing;
         }

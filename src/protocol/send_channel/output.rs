@@ -91,8 +91,8 @@ impl SendChannel {
         outbox: &mut Outbox,
         common: &mut Common,
     ) -> PostedWrite {
-        if write.signalled {
-            self.count_signalled(outbox, common);
+        if write.has_cq_data {
+            self.count_cq_data_write(outbox, common);
         }
         let first = &mut self.transfers[0];
         let mut posted = PostedWrite {
@@ -122,8 +122,8 @@ impl SendChannel {
     }
 
     #[inline(always)]
-    pub(super) fn count_signalled(&mut self, outbox: &mut Outbox, common: &mut Common) {
-        self.signalled_writes += 1;
+    pub(super) fn count_cq_data_write(&mut self, outbox: &mut Outbox, common: &mut Common) {
+        self.cq_data_writes += 1;
         outbox.checkpoints.handle_write_posted();
         outbox.note_message(&mut self.epoch, common);
     }
@@ -137,10 +137,10 @@ impl SendChannel {
         common: &mut Common,
     ) {
         let Write { data, messages, .. } = posted.write;
-        if !posted.write.signalled {
+        if !posted.write.has_cq_data {
             let request = self.requests.get(posted.requests[0]);
             if request.parts() == 1 && request.is_pending() {
-                self.announce(&posted.done, outbox, common);
+                self.queue_done(&posted.done, outbox, common);
             }
         } else if (outbox.checkpoints).handle_write_completed(data.epoch_parity()) {
             outbox.push_due_checkpoint();
