@@ -11,7 +11,7 @@ use crate::protocol::close::Wait;
 use crate::protocol::{
     Handle, Identity, ListenerId, Notice, ReceiverId, RecvChannel, RegionId, SendChannel, SenderId,
 };
-use crate::stats::ChannelStats;
+use crate::stats::{ChannelStats, SizeClass};
 
 pub(super) const TICK: Duration = Duration::from_millis(200);
 pub(super) const TIMEOUT: Duration = Duration::from_secs(1);
@@ -227,6 +227,12 @@ impl Cluster {
 
     pub fn received(&mut self, channel: Channel) -> ChannelStats {
         self.receiver(channel.to, channel.receiver).stats()
+    }
+
+    /// The profile's counters for one size class. Only host 1 keeps a profile.
+    pub fn size_class(&mut self, host: usize, class: usize) -> SizeClass {
+        let profile = self.core(host).common.profile.as_deref();
+        profile.unwrap().sizes.classes[class]
     }
 
     /// What a host would have logged as warnings since the last call.

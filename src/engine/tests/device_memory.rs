@@ -84,14 +84,7 @@ fn the_profile_counts_sends_from_and_to_the_device() {
             cluster.send(channel, 0, source(8));
             cluster.expect(receive, 0, 8);
         }
-        let class = cluster
-            .core(1)
-            .common
-            .profile
-            .as_deref()
-            .unwrap()
-            .sizes
-            .classes[4];
+        let class = cluster.size_class(1, 4);
         assert_eq!((class.sends, class.gpu_sends), (4, 3));
     }
 }

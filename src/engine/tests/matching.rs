@@ -237,15 +237,7 @@ fn the_profile_counts_how_long_messages_waited() {
     cluster.recv(forth, host(8));
     cluster.recv(back, host(LARGE));
     cluster.wait(large).unwrap();
-    let classes = cluster
-        .core(1)
-        .common
-        .profile
-        .as_deref()
-        .unwrap()
-        .sizes
-        .classes;
-    let (small, large) = (classes[4], classes[18]);
+    let [small, large] = [4, 18].map(|class| cluster.size_class(1, class));
     assert_eq!((small.early_arrivals, small.early_nanos), (1, 700));
     assert_eq!((large.sends, large.waits, large.wait_nanos), (1, 1, 700));
 }
