@@ -65,7 +65,7 @@ pub fn abort(rank: &Rank, aborter_sends: bool, fate: Fate) -> Result<()> {
 }
 
 /// Returns once the receiver has seen the first byte arrive.
-fn start<'a>(rank: &Rank, end: &'a End) -> Result<Flow<'a>> {
+fn start<'a>(rank: &Rank, end: &'a End, fate: Fate) -> Result<Flow<'a>> {
     let mut flow = Flow::new(end, &singles([(LEN, LEN)]))?;
     until("starting a large transfer", || {
         let is_under_way = match end.sends {
@@ -77,10 +77,14 @@ fn start<'a>(rank: &Rank, end: &'a End) -> Result<Flow<'a>> {
         }
         Ok(is_under_way.then_some(()))
     })
-    .or_else(|error| match error.is::<CallError>() && !rank.is_first {
-        // The abort may overtake the word that the transfer is under way.
-        true if end.sends => rank.hear::<1>().map(drop),
-        _ => Err(error),
+    .or_else(|error| {
+        // The receiver says that the transfer is under way, and then aborts or dies. Both can
+        // happen between our look at the line and our call of `test`.
+        let receiver_leaves = end.sends && (!rank.is_first || fate == Fate::Dies);
+        match error.is::<CallError>() && receiver_leaves && rank.has_heard()? {
+            true => Ok(()),
+            false => Err(error),
+        }
     })?;
     if !end.sends {
         rank.tell(&[0])?;
@@ -89,7 +93,7 @@ fn start<'a>(rank: &Rank, end: &'a End) -> Result<Flow<'a>> {
 }
 
 fn abort_under_way(rank: &Rank, end: End, fate: Fate, peer: i32) -> Result<()> {
-    let flow = start(rank, &end)?;
+    let flow = start(rank, &end, fate)?;
     let memory = flow.memory;
     let release = || {
         let began = Instant::now();
@@ -118,7 +122,7 @@ fn abort_under_way(rank: &Rank, end: End, fate: Fate, peer: i32) -> Result<()> {
 
 /// The peer's request may fail, stay open, or succeed with the right data.
 fn suffer(rank: &Rank, end: End, fate: Fate) -> Result<()> {
-    let mut flow = start(rank, &end)?;
+    let mut flow = start(rank, &end, fate)?;
     match fate {
         Fate::Lives => {}
         Fate::Stops => stop(),
