@@ -1,5 +1,5 @@
 //! How verbs starts, on Soft-RoCE. `scripts/dev test-verbs` runs this as root in its guest, which
-//! has the device `rxe0`, one test at a time and with no variable of fabwire's or libfabric's.
+//! has the device `rxe0`, one test at a time and with no variable but those that a test sets.
 
 #[path = "support/ranks.rs"]
 mod ranks;
@@ -60,6 +60,13 @@ fn the_plugin_runs_on_verbs_with_no_setting() {
 #[test]
 fn the_bench_runs_on_verbs_with_no_setting() {
     let report = json(&fabwire(&format!("bench {QUICK} --sizes 0,64k"), &[]).output());
+    assert_eq!(report["setup"]["provider"], "verbs;ofi_rxm");
+}
+
+#[test]
+fn a_rendezvous_ends_on_a_shared_receive_queue() {
+    let arguments = format!("bench {QUICK} --sizes 0,64k");
+    let report = json(&fabwire(&arguments, &[("FI_OFI_RXM_USE_SRX", "1")]).output());
     assert_eq!(report["setup"]["provider"], "verbs;ofi_rxm");
 }
 

@@ -1,7 +1,7 @@
 //! The public API, with its lock and its thread, on the simulated fabric.
 
 use std::ptr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::{Engine, Receiver, Region, Sender};
 use crate::engine::raw::{self, Caller};
@@ -62,6 +62,18 @@ fn device_memory_goes_eagerly_up_to_the_limit_and_by_rendezvous_at_limit_0() {
             assert_eq!(sender.stats().eager_messages, u64::from(len <= limit));
         }
     }
+}
+
+#[test]
+fn an_engine_stays_open_for_the_providers_quiet_time_after_its_goodbye() {
+    const QUIET: Duration = Duration::from_millis(100);
+    let mut profile = Profile::verbs();
+    profile.capabilities.quiet_before_close = QUIET;
+    let network = Network::new(1, profile, Weather::CALM);
+    let (engines, _sender, _receiver) = pair(&network, 0);
+    let start = Instant::now();
+    engines[0].close();
+    assert!(engines[0].is_closed() && start.elapsed() >= QUIET);
 }
 
 #[test]

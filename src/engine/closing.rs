@@ -1,6 +1,7 @@
 //! Closing channels, listeners and the engine. Each `*_wait` method tells whether to go on polling.
 
 use std::fmt;
+use std::time::Duration;
 
 use super::core::Core;
 use super::operations::Purpose;
@@ -9,6 +10,10 @@ use crate::error::{Error, ErrorKind};
 use crate::fabric::Fabric;
 use crate::protocol::close::{self, Shutdown, Wait};
 use crate::protocol::{ListenerId, Place, ReceiverId, SenderId};
+
+/// How long a closing engine lets its last operations end. A NIC drops what it has yet to send when
+/// the endpoint closes, and the peer would then wait for our goodbye.
+const LAST_PACKETS: Duration = Duration::from_millis(20);
 
 /// What requests fail with after an orderly close.
 pub(super) fn closed() -> Error {
@@ -100,14 +105,35 @@ impl<F: Fabric> Core<F> {
         (self.shutdown.as_mut()).map_or(Wait::Over, |it| it.wait(&self.peers, &self.common))
     }
 
+    /// Says goodbye to the peers whose channels have not settled. Returns how long the endpoints
+    /// must stay open after that, for the provider's sake.
+    pub(super) fn say_last_goodbyes(&mut self) -> Duration {
+        if self.network.rails.are_closed() {
+            return Duration::ZERO;
+        }
+        Shutdown::give_up(&mut self.peers, &mut self.common);
+        self.transmit_to_all();
+        match (self.peers.table.values()).all(|peer| peer.has_long_been_over(self.common.now)) {
+            true => Duration::ZERO,
+            false => self.network.rails.capabilities.quiet_before_close,
+        }
+    }
+
+    /// Whether to poll on, `waited` after [`Core::say_last_goodbyes`] has returned `quiet_time`.
+    pub(super) fn last_packets_wait(&self, waited: Duration, quiet_time: Duration) -> Wait {
+        match waited < quiet_time || (waited < LAST_PACKETS && self.is_transmitting()) {
+            true => Wait::Brief,
+            false => Wait::Over,
+        }
+    }
+
     /// Closes the endpoints. Afterwards the network touches nothing.
     pub(super) fn finish_shutdown(&mut self) {
         if self.network.rails.are_closed() {
             return;
         }
         self.begin_shutdown(&closed());
-        Shutdown::give_up(&mut self.peers, &mut self.common);
-        self.transmit_to_all();
+        self.say_last_goodbyes();
         self.close_endpoints(&closed());
     }
 

@@ -30,9 +30,6 @@ const BRIEF_WAIT: Duration = Duration::from_secs(5);
 /// The longest wait for a confirmation when there is no peer timeout.
 const PATIENT_WAIT: Duration = Duration::from_secs(30);
 
-/// How long a closing engine lets its last operations end.
-const LAST_PACKETS: Duration = Duration::from_millis(20);
-
 /// How long a close may still wait when the close before it has used up its time.
 pub(super) const LEAST_WAIT: Duration = Duration::from_millis(250);
 
@@ -460,14 +457,10 @@ impl Shared {
     pub fn close(&self, error: &Error) {
         self.with(|core| core.begin_shutdown(error));
         self.linger(Duration::ZERO, Core::shutdown_wait);
-        // A NIC drops what it has yet to send when the endpoint closes, and the peer would then wait
-        // for our goodbye.
+        let quiet_time = self.with(Core::say_last_goodbyes);
         let start = Instant::now();
-        self.linger(Duration::ZERO, |core| {
-            match core.is_transmitting() && start.elapsed() < LAST_PACKETS {
-                true => Wait::Brief,
-                false => Wait::Over,
-            }
+        self.linger(quiet_time, |core| {
+            core.last_packets_wait(start.elapsed(), quiet_time)
         });
         self.with(Core::finish_shutdown);
     }

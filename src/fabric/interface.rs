@@ -96,6 +96,9 @@ pub(crate) struct Capabilities {
     /// Whether [`Fabric::deregister`] stops the peers' writes into a range, also those under
     /// way. It makes memory safe to free where a silent peer gives no proof of its death.
     pub deregistration_fences: bool,
+    /// How long to go on polling between the last packet and [`Fabric::close`], so that both sides
+    /// have polled every packet before their connection ends.
+    pub quiet_before_close: Duration,
     /// Whether [`MemoryKind::Cuda`] can be registered.
     pub cuda: bool,
     /// Whether [`MemoryKind::DmaBuf`] can be registered.

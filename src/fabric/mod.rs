@@ -91,6 +91,7 @@ fn is_switched_on(name: &str) -> bool {
     let value = std::env::var(name).unwrap_or_default();
     ["1", "on", "yes", "true"].contains(&value.to_ascii_lowercase().as_str())
 }
+
 /// The fabric that the public API and the plugin run on. Their unit tests can put the simulator in
 /// its place.
 #[cfg(not(test))]

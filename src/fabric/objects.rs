@@ -227,6 +227,7 @@ impl Objects {
             cq_data_size: self.info.domain().cq_data_size,
             cxi_write_data: self.info.has_memory_mode(sys::FI_MR_PROV_KEY)
                 && super::is_switched_on("FI_CXI_ENABLE_WRITEDATA"),
+            shares_receive_queue: super::is_switched_on("FI_OFI_RXM_USE_SRX"),
             emulates_writes: self.emulates(newer::OPT_EFA_EMULATED_WRITE),
             cuda: self.gpu.is_ok(),
         }

@@ -1,8 +1,14 @@
 //! What we know of each provider beyond what it reports.
 
 use std::fmt;
+use std::time::Duration;
 
 use super::interface::{Capabilities, MAX_WRITE_PARTS};
+
+/// rxm over verbs crashes when a connection ends, from either side, while a packet from it has not
+/// been polled. Nothing acknowledges the last packet, so only time can keep the two apart. This much
+/// outlasts the usual pauses of a peer that the scheduler has stopped between two of rxm's reads.
+const VERBS_QUIET_TIME: Duration = Duration::from_millis(100);
 
 /// The transport at the bottom of a provider.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +45,8 @@ pub(super) struct Reported {
     /// Whether cxi's conditions for remote CQ data hold: the user has opted in, and the provider
     /// chooses the keys.
     pub cxi_write_data: bool,
+    /// Whether the user has told rxm to share one receive queue among its connections.
+    pub shares_receive_queue: bool,
     /// Whether `efa` emulates RDMA writes with sends and reads, because the NIC has no RDMA write.
     pub emulates_writes: bool,
     /// Whether the NIC reaches GPU memory.
@@ -151,6 +159,10 @@ impl Provider {
             writes_share_a_queue: self.family == Family::Shm && reported.version < (2, 6),
             // EFA's NIC checks the key of each packet, and we use no registration cache there.
             deregistration_fences: self.family == Family::Efa && !reported.emulates_writes,
+            quiet_before_close: match self.family {
+                Family::Verbs => VERBS_QUIET_TIME,
+                _ => Duration::ZERO,
+            },
             cuda: reported.cuda,
             // A dma-buf that the NIC cannot take is registered by its address.
             dmabuf: reported.cuda,
@@ -166,6 +178,9 @@ impl Provider {
         match self.family {
             // rxm crashes the target when the connection is reset during such a write.
             Family::Tcp if self.is_rxm() => false,
+            // verbs reports such a write as a message if it used up a shared receive, and rxm then
+            // takes the stale bytes of its buffer for a packet.
+            Family::Verbs if reported.shares_receive_queue => false,
             // In libfabric 1.17 these providers report a write's length as 0. 1.22 is the first
             // that we have seen get it right.
             family if family == Family::Tcp || self.is_rxm() => reported.version >= (1, 22),
@@ -197,6 +212,7 @@ mod tests {
         transmit_depth: 256,
         cq_data_size: 8,
         cxi_write_data: false,
+        shares_receive_queue: false,
         emulates_writes: false,
         cuda: true,
     };
@@ -222,6 +238,14 @@ mod tests {
             };
             let capabilities = Provider::new(name).capabilities(reported);
             assert_eq!(capabilities.write_data, expected, "{name} {version:?}");
+        }
+    }
+
+    #[test]
+    fn only_verbs_needs_a_quiet_time_before_it_closes() {
+        for name in ["verbs;ofi_rxm", "tcp", "tcp;ofi_rxm", "efa", EFA_DIRECT] {
+            let time = (Provider::new(name).capabilities(GENEROUS)).quiet_before_close;
+            assert_eq!(!time.is_zero(), name == "verbs;ofi_rxm", "{name}");
         }
     }
 

@@ -204,7 +204,7 @@ fn all_channels<R>(peer: &Peer<R>) -> impl Iterator<Item = AnyChannel> {
 /// The closing of the whole engine.
 pub(crate) struct Shutdown {
     /// The peers that may yet answer our goodbye. After its answer a peer sends nothing more,
-    /// which makes closing safe on verbs, and nothing that we sent can be lost on tcp.
+    /// which closing on verbs needs, and nothing that we sent can be lost on tcp.
     awaited: Vec<PeerId>,
     is_abort: bool,
 }

@@ -186,8 +186,13 @@ impl<R> Peer<R> {
         matches!(self.state, State::Failed | State::Ended)
     }
 
-    /// Whether no channel refers to the peer, and our last packet has had time to leave.
+    /// Whether the peer [is over](Self::is_over), and our last packet has had time to leave.
+    pub fn has_long_been_over(&self, now: Duration) -> bool {
+        self.is_over() && now - self.ended_at >= LINGER
+    }
+
+    /// Whether the peer can be forgotten: no channel refers to it either.
     pub fn is_finished(&self, now: Duration) -> bool {
-        self.channels.len() == 0 && self.is_over() && now - self.ended_at >= LINGER
+        self.channels.len() == 0 && self.has_long_been_over(now)
     }
 }

@@ -174,6 +174,21 @@ fn a_goodbye_that_the_provider_has_put_off_still_goes_after_the_peers_has_come()
     (0..2).for_each(|host| assert_eq!(cluster.core(host).shutdown_wait(), Wait::Over));
 }
 
+#[test]
+fn a_close_needs_the_quiet_time_until_the_answer_to_a_goodbye_is_long_past() {
+    const QUIET: Duration = Duration::from_millis(100);
+    let mut profile = Profile::verbs();
+    profile.capabilities.quiet_before_close = QUIET;
+    for (seconds, needed) in [(0, QUIET), (2, Duration::ZERO)] {
+        let (mut cluster, _) = Cluster::pair(profile.clone(), Options::limit(LIMIT));
+        cluster.shut_down(0);
+        cluster.run_for(Duration::from_secs(seconds));
+        cluster.core(1).begin_shutdown(&closed());
+        assert_eq!(cluster.core(1).shutdown_wait(), Wait::Over);
+        assert_eq!(cluster.core(1).say_last_goodbyes(), needed);
+    }
+}
+
 /// A panic may leave a receive whose buffer is not among the posted ones.
 #[test]
 fn closing_the_endpoints_fails_a_receive_that_was_left_half_way() {

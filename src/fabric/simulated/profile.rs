@@ -1,5 +1,7 @@
 //! What each simulated provider can do, and how unkind the network is.
 
+use std::time::Duration;
+
 use fastrand::Rng;
 
 use crate::fabric::Capabilities;
@@ -64,6 +66,7 @@ impl Profile {
                 target_fetches: false,
                 writes_share_a_queue: false,
                 deregistration_fences: false,
+                quiet_before_close: Duration::ZERO,
                 cuda: true,
                 dmabuf: true,
             },
