@@ -17,6 +17,11 @@ use crate::protocol::{Common, Loss};
 /// dead process all fall silent sooner.
 const ONE_RAIL_GRACE: Duration = Duration::from_secs(1);
 
+/// How long a NIC gets to fail the operations that it holds for a peer that is gone. Until then it
+/// may read their sources, which must stay registered. What is left after this time is queued in the
+/// provider, and was never started.
+const NIC_FLUSH_TIME: Duration = Duration::from_millis(300);
+
 /// Whether learning that a lost peer is gone would free a buffer or an operation.
 pub(super) fn seeks_proof(peer: &Peer) -> bool {
     peer.route.verdict == Verdict::None
@@ -67,7 +72,13 @@ pub(super) fn probe<F: Fabric>(
             note_gone(peer, rail, common);
         }
     }
-    if peer.route.all_gone_at.is_some_and(|since| since < now) {
+    let is_in_nic = !network.rails.capabilities.gathers && peer.route.in_flight > 0;
+    let grace = if is_in_nic {
+        NIC_FLUSH_TIME
+    } else {
+        Duration::ZERO
+    };
+    if (peer.route.all_gone_at).is_some_and(|since| since + grace < now) {
         peer.lose(if can_lie { Loss::Refused } else { Loss::Gone }, common);
         peer.route.verdict = if can_lie {
             Verdict::CutOff

@@ -103,6 +103,29 @@ fn a_writer_that_is_provably_dead_does_not_cost_the_engine() {
 }
 
 #[test]
+fn a_source_stays_registered_until_the_nic_has_failed_its_write_to_a_dead_peer() {
+    let (mut cluster, channel) = Cluster::pair(Profile::efa_direct(), Options::limit(0));
+    (0..8).for_each(|_| _ = cluster.recv(channel, host(LARGE)));
+    cluster.settle();
+    cluster.network.set_weather(Weather {
+        queue_capacity: 1,
+        ..Weather::CALM
+    });
+    cluster.kill(1);
+    let sends = [(); 8].map(|()| cluster.send(channel, 0, host(LARGE)));
+    while !cluster.core(0).peers.table[channel.sender.peer].is_over() {
+        cluster.poll();
+    }
+    // The clock ticks between the first write's failure and those of the rest.
+    cluster.core(0).tick(TICK);
+    cluster.core(0).run_timers();
+    assert!(cluster.core(0).network.in_flight > 1);
+    // The simulator panics if a region is deregistered under an operation.
+    sends.into_iter().for_each(|send| cluster.abort(send));
+    assert!(!cluster.is_closed(0));
+}
+
+#[test]
 fn completed_sends_are_delivered_after_their_engine_has_closed() {
     on_every_provider(&[LIMIT], |cluster, channel, _| {
         let waiting = cluster.recv(channel, host(LARGE).tagged(1));
