@@ -18,8 +18,8 @@ use crate::protocol::{Common, Loss};
 const ONE_RAIL_GRACE: Duration = Duration::from_secs(1);
 
 /// How long a NIC gets to fail the operations that it holds for a peer that is gone. Until then it
-/// may read their sources, which must stay registered. What is left after this time is queued in the
-/// provider, and was never started.
+/// may read their sources, which must stay registered. What is left after this time is queued in
+/// the provider, and was never started.
 const NIC_FLUSH_TIME: Duration = Duration::from_millis(300);
 
 /// Whether learning that a lost peer is gone would free a buffer or an operation.

@@ -6,8 +6,8 @@ use std::time::Duration;
 use super::interface::{Capabilities, MAX_WRITE_PARTS};
 
 /// rxm over verbs crashes when a connection ends, from either side, while a packet from it has not
-/// been polled. Nothing acknowledges the last packet, so only time can keep the two apart. This much
-/// outlasts the usual pauses of a peer that the scheduler has stopped between two of rxm's reads.
+/// been polled. Nothing acknowledges the last packet, so only time can keep the two apart. This is
+/// longer than the scheduler usually keeps a peer waiting between two of rxm's reads.
 const VERBS_QUIET_TIME: Duration = Duration::from_millis(100);
 
 /// The transport at the bottom of a provider.
