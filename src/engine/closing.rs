@@ -57,6 +57,7 @@ impl<F: Fabric> Core<F> {
         let is_abort = self.with_peer(id.peer, |peer, common| {
             close::close_sender(peer, id, common)
         });
+        let is_abort = is_abort || close::begins_abort(&self.peers, id, &self.common);
         ClosedSender { id, is_abort }
     }
 

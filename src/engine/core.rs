@@ -33,7 +33,7 @@ const MESSAGES_PER_PACKET: usize = 8;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Caller {
     Program,
-    /// NCCL tests every request soon after making it.
+    /// NCCL tests every request soon after making it, and closes all its channels together.
     Nccl,
 }
 
@@ -96,6 +96,7 @@ impl<F: Fabric> Core<F> {
             window: receives.window(capabilities.gathers),
             gathers: capabilities.gathers,
             caller_tests_soon: settings.caller == Caller::Nccl,
+            caller_closes_all: settings.caller == Caller::Nccl,
             writes: writes::limits(&capabilities, !settings.force_write_done),
             provider: capabilities.provider,
         };

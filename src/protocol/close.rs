@@ -47,6 +47,16 @@ pub(crate) fn close_sender<R>(peer: &mut Peer<R>, id: SenderId, common: &mut Com
     )
 }
 
+/// Whether the close of a sender with no open request is the first step of an abort: the caller is
+/// closing every channel, and another one has a request open. The walk over the senders is made
+/// only where the close would wait patiently, which in a series of closes is rare.
+pub(crate) fn begins_abort<R>(peers: &Peers<R>, id: SenderId, common: &Common) -> bool {
+    let mut senders = (peers.table.values()).flat_map(|peer| peer.channels.senders.values());
+    common.local.caller_closes_all
+        && sender_wait(&peers.table[id.peer], id, false, common) == Wait::Patient
+        && (common.posted_buffers > 0 || senders.any(|sender| sender.has_open_request()))
+}
+
 pub(crate) fn close_receiver<R>(peer: &mut Peer<R>, id: ReceiverId, common: &mut Common) {
     (peer.channels).change_receiver(
         id.entry,

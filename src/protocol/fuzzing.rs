@@ -67,6 +67,7 @@ fn local() -> Local {
         window: MAX_WINDOW,
         gathers: true,
         caller_tests_soon: false,
+        caller_closes_all: false,
         writes: WriteLimits {
             longest: 512,
             longest_with_cq_data: 512,

@@ -30,6 +30,8 @@ pub(crate) struct Local {
     /// Whether the caller tests every request soon after making it, as NCCL does, so that even a
     /// lone request may be gathered.
     pub caller_tests_soon: bool,
+    /// Whether the caller closes a channel only when it is closing them all, as NCCL does.
+    pub caller_closes_all: bool,
     pub writes: WriteLimits,
 }
 

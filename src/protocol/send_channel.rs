@@ -209,10 +209,14 @@ impl SendChannel {
         self.failure.is_some()
     }
 
+    pub(super) fn has_open_request(&self) -> bool {
+        self.unfinished > 0
+    }
+
     /// Whether closing the channel now would be an abort.
     pub(super) fn is_disturbed(&self) -> bool {
         let is_fault = |error: &Error| error.kind() != ErrorKind::PeerClosed;
-        self.unfinished > 0 || self.failure.as_ref().is_some_and(is_fault)
+        self.has_open_request() || self.failure.as_ref().is_some_and(is_fault)
     }
 
     /// Whether the channel has ended, and the provider has none of its operations.

@@ -6,6 +6,7 @@ use super::cluster::{Channel, Cluster, Options, TICK};
 use super::requests::{Request, device, host};
 use super::{LARGE, LIMIT, assert_error, on_every_provider};
 use crate::engine::closing::closed;
+use crate::engine::core::Caller;
 use crate::error::ErrorKind;
 use crate::fabric::simulated::{Profile, Weather};
 use crate::protocol::close::Wait;
@@ -278,6 +279,39 @@ fn a_close_with_a_request_open_is_quick_and_warns_of_what_may_be_lost() {
     assert!(cluster.drop_sender(0, channel.sender) <= Duration::from_secs(2));
     let warnings = cluster.warnings(0);
     assert!(matches!(&warnings[..], [it] if it.contains("may not have arrived")));
+}
+
+#[test]
+fn under_nccl_alone_a_request_on_another_channel_makes_a_close_an_abort() {
+    type Opening = fn(&mut Cluster, [Channel; 2]);
+    let nothing: Opening = |_, _| ();
+    let send: Opening = |cluster, [forth, _]| _ = cluster.send(forth, 0, host(LARGE));
+    let receive: Opening = |cluster, [_, back]| _ = cluster.recv(back, host(LARGE));
+    for (caller, open, wait) in [
+        (Caller::Nccl, nothing, Wait::Patient),
+        (Caller::Nccl, send, Wait::Over),
+        (Caller::Nccl, receive, Wait::Over),
+        (Caller::Program, send, Wait::Patient),
+        (Caller::Program, receive, Wait::Patient),
+    ] {
+        let options = Options {
+            timeout: Some(Duration::from_secs(30)),
+            caller,
+            ..Options::limit(LIMIT)
+        };
+        let (mut cluster, channel) = Cluster::pair(Profile::tcp(), options);
+        let bystander = cluster.open(options);
+        let others = [cluster.connect(0, bystander), cluster.connect(bystander, 0)];
+        open(&mut cluster, others);
+        cluster.settle();
+        cluster.network.set_weather(Weather::CALM);
+        cluster.hosts[1].stopped = true;
+        let send = cluster.send(channel, 0, host(8));
+        cluster.wait(send).unwrap();
+        let closed = cluster.core(0).close_sender(channel.sender);
+        cluster.run_for(Duration::from_secs(2));
+        assert_eq!(cluster.core(0).sender_wait(closed), wait);
+    }
 }
 
 #[test]

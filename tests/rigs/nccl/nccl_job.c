@@ -11,6 +11,7 @@
 
 // Only a wait for fabwire's default peer timeout, 30 s, takes this long.
 enum { TOO_LONG_SECONDS = 20 };
+enum { WATCHDOG_SECONDS = 1 };
 
 static void all_reduces(void)
 {
@@ -99,7 +100,20 @@ static void killed_in_all_to_all(void)
     lose_rank(ALL_TO_ALL);
 }
 
-// The last rank stops. The others abort, as their watchdogs would after a time.
+// A watchdog sees no error until its timeout, and by then the traffic has stalled on a request. An
+// abort between two requests would look to a plugin like ncclCommDestroy, which must wait for a
+// paused peer.
+static void time_out(void)
+{
+    set_step("waiting for the watchdog's timeout");
+    for (double began = now(); now() - began < WATCHDOG_SECONDS; idle_for(1e-3)) {
+        ncclResult_t error;
+        OK(ncclCommGetAsyncError(communicator, &error));
+        NEED(error == ncclSuccess, "%s: %s", ncclGetErrorString(error), ncclGetLastError(NULL));
+    }
+}
+
+// The last rank stops, and the watchdogs of the others abort.
 static void frozen(void)
 {
     int victim = ranks - 1;
@@ -116,6 +130,7 @@ static void frozen(void)
     } else {
         meet(0);
     }
+    time_out();
     abort_communicator();
     if (rank == 0) {
         kill_rank(victim);
