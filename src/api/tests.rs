@@ -25,10 +25,15 @@ impl Engine {
 
 fn pair(network: &Network, limit: usize) -> ([Engine; 2], Sender, Receiver) {
     let engines = [0, 1].map(|host| Engine::simulated(network, host, Caller::Program, limit));
-    let listener = engines[1].listen().unwrap();
-    let mut connecting = engines[0].connect(&listener.handle()).unwrap();
+    let (sender, receiver) = connect(&engines[0], &engines[1]);
+    (engines, sender, receiver)
+}
+
+fn connect(from: &Engine, to: &Engine) -> (Sender, Receiver) {
+    let listener = to.listen().unwrap();
+    let mut connecting = from.connect(&listener.handle()).unwrap();
     let sender = connecting.wait(WAIT).unwrap();
-    (engines, sender, listener.wait(WAIT).unwrap())
+    (sender, listener.wait(WAIT).unwrap())
 }
 
 fn register(engine: &Engine, memory: &Memory) -> Region {
@@ -89,19 +94,19 @@ fn an_empty_registration_carries_an_empty_message() {
 #[test]
 fn a_panic_under_the_lock_closes_the_engine_and_fails_every_request() {
     let network = Network::new(1, Profile::efa(), Weather::CALM);
-    let (engines, sender, _receiver) = pair(&network, LIMIT);
-    let buffer = |len| engines[0].alloc(len).unwrap();
+    // Any engine's poll moves the simulated network, so a second engine could meet the bug instead.
+    let engine = Engine::simulated(&network, 0, Caller::Program, LIMIT);
+    let (sender, _receiver) = connect(&engine, &engine);
+    let buffer = |len| engine.alloc(len).unwrap();
     let mut open = sender.send(buffer(LIMIT + 1), LIMIT + 1, 0).unwrap();
     network.tamper(|_, packet| assert!(packet.len() < 1000, "a bug"));
     let last = buffer(2000);
-    // The progress thread may be the one that meets the bug.
-    drop(std::panic::catch_unwind(std::panic::AssertUnwindSafe(
-        || {
-            drop(sender.send(last, 2000, 1));
-            open.wait(WAIT)
-        },
-    )));
-    let error = open.wait(WAIT).unwrap_err();
+    // If the progress thread meets the bug, the first wait does not panic, and takes the error.
+    let first_wait = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+        drop(sender.send(last, 2000, 1));
+        open.wait(WAIT)
+    }));
+    let error = first_wait.unwrap_or_else(|_| open.wait(WAIT)).unwrap_err();
     assert!(error.kind() == ErrorKind::Closed && error.to_string().contains("a bug in fabwire"));
-    assert!(engines[0].is_closed());
+    assert!(engine.is_closed());
 }
