@@ -21,21 +21,13 @@ use crate::fabric::Fabric;
 use crate::protocol::close::Shutdown;
 use crate::protocol::limits::{CONTROL_PACKET_SIZE, MAX_GROUP};
 use crate::protocol::{
-    Address, Common, Handle, Identity, LONGEST_GATHERED, Local, PeerId, Range, ReceiverId, Request,
-    Requests, SenderId, Span,
+    Address, Caller, Common, Handle, Identity, LONGEST_GATHERED, Local, PeerId, Range, ReceiverId,
+    Request, Requests, SenderId, Span,
 };
 use crate::stats::EngineStats;
 
 /// Where frames are gathered, a packet has room for this many messages at the eager limit.
 const MESSAGES_PER_PACKET: usize = 8;
-
-/// Who uses an engine.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Caller {
-    Program,
-    /// NCCL tests every request soon after making it, and closes all its channels together.
-    Nccl,
-}
 
 pub(crate) struct Settings {
     pub caller: Caller,
@@ -95,8 +87,7 @@ impl<F: Fabric> Core<F> {
             packet_size,
             window: receives.window(capabilities.gathers),
             gathers: capabilities.gathers,
-            caller_tests_soon: settings.caller == Caller::Nccl,
-            caller_closes_all: settings.caller == Caller::Nccl,
+            caller: settings.caller,
             writes: writes::limits(&capabilities, !settings.force_write_done),
             provider: capabilities.provider,
         };

@@ -52,7 +52,7 @@ pub(crate) fn close_sender<R>(peer: &mut Peer<R>, id: SenderId, common: &mut Com
 /// only where the close would wait patiently, which in a series of closes is rare.
 pub(crate) fn begins_abort<R>(peers: &Peers<R>, id: SenderId, common: &Common) -> bool {
     let mut senders = (peers.table.values()).flat_map(|peer| peer.channels.senders.values());
-    common.local.caller_closes_all
+    common.local.caller.closes_all()
         && sender_wait(&peers.table[id.peer], id, false, common) == Wait::Patient
         && (common.posted_buffers > 0 || senders.any(|sender| sender.has_open_request()))
 }

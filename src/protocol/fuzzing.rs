@@ -13,8 +13,9 @@ use super::frame::{Frame, FrameHeader};
 use super::limits::{CONTROL_PACKET_SIZE, MAX_WINDOW};
 use super::wire::Header;
 use super::{
-    Address, Common, Delivery, HEADER_LEN, Identity, Local, Loss, Peer, PeerId, Peers, Range,
-    ReceiverId, RecvChannel, Region, RegionId, RequestIndex, SenderId, Span, WriteLimits, close,
+    Address, Caller, Common, Delivery, HEADER_LEN, Identity, Local, Loss, Peer, PeerId, Peers,
+    Range, ReceiverId, RecvChannel, Region, RegionId, RequestIndex, SenderId, Span, WriteLimits,
+    close,
 };
 use crate::error::{Error, ErrorKind};
 
@@ -66,8 +67,7 @@ fn local() -> Local {
         packet_size: CONTROL_PACKET_SIZE,
         window: MAX_WINDOW,
         gathers: true,
-        caller_tests_soon: false,
-        caller_closes_all: false,
+        caller: Caller::Program,
         writes: WriteLimits {
             longest: 512,
             longest_with_cq_data: 512,

@@ -7,6 +7,27 @@ use arrayvec::ArrayVec;
 use super::limits::MAX_RAILS;
 use super::wire::{Address, Identity};
 
+/// Who uses an engine.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Caller {
+    Program,
+    Nccl,
+}
+
+impl Caller {
+    /// Whether the caller tests every request soon after making it, so that even a lone request may
+    /// be gathered.
+    #[inline(always)]
+    pub fn tests_soon(self) -> bool {
+        self == Self::Nccl
+    }
+
+    /// Whether the caller closes a channel only when it is closing them all.
+    pub fn closes_all(self) -> bool {
+        self == Self::Nccl
+    }
+}
+
 pub(crate) struct Local {
     /// The engine's id. It is random, so only those who were given a handle know it.
     pub engine: u64,
@@ -27,11 +48,7 @@ pub(crate) struct Local {
     /// Whether a post costs so much, as a system call does, that frames should be gathered into one
     /// packet, and buffers advertised only on demand. True on tcp and shm, and false on a NIC.
     pub gathers: bool,
-    /// Whether the caller tests every request soon after making it, as NCCL does, so that even a
-    /// lone request may be gathered.
-    pub caller_tests_soon: bool,
-    /// Whether the caller closes a channel only when it is closing them all, as NCCL does.
-    pub caller_closes_all: bool,
+    pub caller: Caller,
     pub writes: WriteLimits,
 }
 
@@ -40,7 +57,7 @@ impl Local {
     /// send, the advertisement shares its system call.
     #[inline(always)]
     pub fn holds_adverts(&self, in_burst: bool) -> bool {
-        self.gathers && (self.caller_tests_soon || in_burst)
+        self.gathers && (self.caller.tests_soon() || in_burst)
     }
 
     /// Whether a channel with this eager `limit` advertises buffers only while its sender asks.

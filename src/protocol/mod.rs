@@ -57,7 +57,7 @@ pub use fuzzing::fuzz_packets;
 pub use handle::Handle;
 pub(crate) use ids::{Life, PeerId, Place, ReceiverId, SenderId, SenderKey};
 pub(crate) use listeners::ListenerId;
-pub(crate) use local::{Local, WriteLimits};
+pub(crate) use local::{Caller, Local, WriteLimits};
 pub(crate) use loss::Loss;
 pub(crate) use outbox::Outbox;
 pub(crate) use peer::{Arrival, Peer};

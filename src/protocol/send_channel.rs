@@ -241,7 +241,7 @@ impl SendChannel {
         common.local.gathers && {
             let in_burst = self.requests.newest_is_held();
             let was_in_burst = std::mem::replace(&mut self.in_burst, in_burst);
-            in_burst || (was_in_burst && common.local.caller_tests_soon)
+            in_burst || (was_in_burst && common.local.caller.tests_soon())
         }
     }
 

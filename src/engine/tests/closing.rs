@@ -6,9 +6,9 @@ use super::cluster::{Channel, Cluster, Options, TICK};
 use super::requests::{Request, device, host};
 use super::{LARGE, LIMIT, assert_error, on_every_provider};
 use crate::engine::closing::closed;
-use crate::engine::core::Caller;
 use crate::error::ErrorKind;
 use crate::fabric::simulated::{Profile, Weather};
+use crate::protocol::Caller;
 use crate::protocol::close::Wait;
 
 const HUGE: usize = 1 << 20;
@@ -242,18 +242,27 @@ fn a_stopped_peer_delays_an_abort_for_a_bounded_time_even_with_no_timeout() {
     assert!(cluster.now <= bound);
 }
 
-/// A sender on tcp with a completed send that its paused receiver has not confirmed.
-fn with_paused_receiver() -> (Cluster, Channel) {
-    let options = Options {
+/// Options with a peer timeout that outlasts every pause here.
+fn patient() -> Options {
+    Options {
         timeout: Some(Duration::from_secs(30)),
         ..Options::limit(LIMIT)
-    };
-    let (mut cluster, channel) = Cluster::pair(Profile::tcp(), options);
-    cluster.settle();
+    }
+}
+
+/// Pauses host 1, and completes a send to it that it so cannot confirm.
+fn send_to_paused_receiver(cluster: &mut Cluster, channel: Channel) {
     cluster.network.set_weather(Weather::CALM);
     cluster.hosts[1].stopped = true;
     let send = cluster.send(channel, 0, host(8));
     cluster.wait(send).unwrap();
+}
+
+/// A sender on tcp with a completed send that its paused receiver has not confirmed.
+fn with_paused_receiver() -> (Cluster, Channel) {
+    let (mut cluster, channel) = Cluster::pair(Profile::tcp(), patient());
+    cluster.settle();
+    send_to_paused_receiver(&mut cluster, channel);
     (cluster, channel)
 }
 
@@ -295,19 +304,15 @@ fn under_nccl_alone_a_request_on_another_channel_makes_a_close_an_abort() {
         (Caller::Program, receive, Wait::Patient),
     ] {
         let options = Options {
-            timeout: Some(Duration::from_secs(30)),
             caller,
-            ..Options::limit(LIMIT)
+            ..patient()
         };
         let (mut cluster, channel) = Cluster::pair(Profile::tcp(), options);
         let bystander = cluster.open(options);
         let others = [cluster.connect(0, bystander), cluster.connect(bystander, 0)];
         open(&mut cluster, others);
         cluster.settle();
-        cluster.network.set_weather(Weather::CALM);
-        cluster.hosts[1].stopped = true;
-        let send = cluster.send(channel, 0, host(8));
-        cluster.wait(send).unwrap();
+        send_to_paused_receiver(&mut cluster, channel);
         let closed = cluster.core(0).close_sender(channel.sender);
         cluster.run_for(Duration::from_secs(2));
         assert_eq!(cluster.core(0).sender_wait(closed), wait);
@@ -317,20 +322,13 @@ fn under_nccl_alone_a_request_on_another_channel_makes_a_close_an_abort() {
 #[test]
 fn only_a_recent_error_elsewhere_makes_a_close_an_abort() {
     for (age, wait) in [(0, Wait::Over), (100, Wait::Patient)] {
-        let options = Options {
-            timeout: Some(Duration::from_secs(30)),
-            ..Options::limit(LIMIT)
-        };
-        let (mut cluster, channel) = Cluster::pair(Profile::tcp(), options);
+        let (mut cluster, channel) = Cluster::pair(Profile::tcp(), patient());
         let failing = cluster.connect(1, 0);
         let too_short = cluster.recv(failing, host(1));
         cluster.send(failing, 0, host(2));
         cluster.wait(too_short).unwrap_err();
         cluster.run_for(Duration::from_secs(age));
-        cluster.network.set_weather(Weather::CALM);
-        cluster.hosts[1].stopped = true;
-        let send = cluster.send(channel, 0, host(8));
-        cluster.wait(send).unwrap();
+        send_to_paused_receiver(&mut cluster, channel);
         let closed = cluster.core(0).close_sender(channel.sender);
         cluster.run_for(Duration::from_secs(2));
         assert_eq!(cluster.core(0).sender_wait(closed), wait);

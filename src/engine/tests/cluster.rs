@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use super::requests::{AtOnce, Record};
-use crate::engine::core::{Caller, Core, Settings};
+use crate::engine::core::{Core, Settings};
 use crate::error::{Error, ErrorKind};
 use crate::fabric::Found;
 use crate::fabric::simulated::{Network, Profile, Simulated, Weather};
 use crate::protocol::close::Wait;
 use crate::protocol::{
-    Handle, Identity, ListenerId, Notice, ReceiverId, RecvChannel, RegionId, SendChannel, SenderId,
+    Caller, Handle, Identity, ListenerId, Notice, ReceiverId, RecvChannel, RegionId, SendChannel,
+    SenderId,
 };
 use crate::stats::{ChannelStats, SizeClass};
 

@@ -9,8 +9,8 @@ use proptest::test_runner::{Config, TestRunner};
 use super::cluster::{Cluster, Options, TIMEOUT};
 use super::model::{Health, Model};
 use super::requests::Request;
-use crate::engine::core::Caller;
 use crate::fabric::simulated::{Fault, Profile, Weather};
+use crate::protocol::Caller;
 
 /// Names the one seed to run, instead of `PROPTEST_CASES` random ones.
 const SEED_VARIABLE: &str = "SIMULATION_SEED";
