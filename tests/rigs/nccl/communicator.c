@@ -30,11 +30,12 @@ void close_communicator(void)
     OK(ncclCommDestroy(communicator));
 }
 
-ncclResult_t watch(cudaEvent_t event)
+ncclResult_t watch(cudaEvent_t event, double timeout)
 {
     ncclResult_t error = ncclSuccess;
-    for (bool has_happened = false; !has_happened && error == ncclSuccess; idle_for(100e-6)) {
-        has_happened = cudaEventQuery(event) == cudaSuccess;
+    double deadline = now() + timeout;
+    for (bool is_over = false; !is_over && error == ncclSuccess; idle_for(100e-6)) {
+        is_over = cudaEventQuery(event) == cudaSuccess || now() >= deadline;
         OK(ncclCommGetAsyncError(communicator, &error));
     }
     OK(cudaEventDestroy(event));
@@ -49,8 +50,13 @@ cudaEvent_t mark_stream(void)
     return event;
 }
 
+void watch_stream(double timeout)
+{
+    ncclResult_t error = watch(mark_stream(), timeout);
+    NEED(error == ncclSuccess, "%s: %s", ncclGetErrorString(error), ncclGetLastError(NULL));
+}
+
 void finish_stream(void)
 {
-    ncclResult_t error = watch(mark_stream());
-    NEED(error == ncclSuccess, "%s: %s", ncclGetErrorString(error), ncclGetLastError(NULL));
+    watch_stream(INFINITY);
 }

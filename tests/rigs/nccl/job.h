@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cuda_runtime_api.h>
+#include <math.h>
 #include <nccl.h>
 
 #include "ranks/ranks.h"
@@ -17,10 +18,13 @@ extern int ranks;
 void open_communicator(int count);
 void close_communicator(void);
 // Waits, as PyTorch's watchdog does, for an event or for an asynchronous error, which it returns.
-ncclResult_t watch(cudaEvent_t event);
+// It gives up after `timeout` seconds, with no error.
+ncclResult_t watch(cudaEvent_t event, double timeout);
 // An event that follows all that is in the stream now.
 cudaEvent_t mark_stream(void);
-// Waits for all that is in the stream, and fails on an asynchronous error.
+// Watches all that is in the stream, and fails on an asynchronous error.
+void watch_stream(double timeout);
+// The same, with no timeout.
 void finish_stream(void);
 
 // operations.c

@@ -49,7 +49,7 @@ static void expect_remote_error(void)
 {
     set_step("waiting for an asynchronous error");
     double began = now();
-    ncclResult_t error = watch(mark_stream());
+    ncclResult_t error = watch(mark_stream(), INFINITY);
     NEED(now() - began < TOO_LONG_SECONDS, "it took %.1f s", now() - began);
     NEED(error == ncclRemoteError, "got \"%s\": %s", ncclGetErrorString(error),
          ncclGetLastError(NULL));
@@ -100,19 +100,6 @@ static void killed_in_all_to_all(void)
     lose_rank(ALL_TO_ALL);
 }
 
-// A watchdog sees no error until its timeout, and by then the traffic has stalled on a request. An
-// abort between two requests would look to a plugin like ncclCommDestroy, which must wait for a
-// paused peer.
-static void time_out(void)
-{
-    set_step("waiting for the watchdog's timeout");
-    for (double began = now(); now() - began < WATCHDOG_SECONDS; idle_for(1e-3)) {
-        ncclResult_t error;
-        OK(ncclCommGetAsyncError(communicator, &error));
-        NEED(error == ncclSuccess, "%s: %s", ncclGetErrorString(error), ncclGetLastError(NULL));
-    }
-}
-
 // The last rank stops, and the watchdogs of the others abort.
 static void frozen(void)
 {
@@ -130,7 +117,10 @@ static void frozen(void)
     } else {
         meet(0);
     }
-    time_out();
+    // By the timeout the traffic has stalled on a request. An abort between two requests would look
+    // to a plugin like ncclCommDestroy, which must wait for a paused peer.
+    set_step("waiting for the watchdog's timeout");
+    watch_stream(WATCHDOG_SECONDS);
     abort_communicator();
     if (rank == 0) {
         kill_rank(victim);

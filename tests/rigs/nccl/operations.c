@@ -182,6 +182,6 @@ void start_endless_traffic(enum pattern pattern)
     for (int i = rank == ranks - 1; i < 32; i++) {
         queue_unchecked(pattern, input, outputs);
     }
-    OK(watch(first_has_ended));
+    OK(watch(first_has_ended, INFINITY));
     meet_all();
 }
